@@ -1,0 +1,35 @@
+"""From rewards to advantages: how much better a reply, or a token, did than expected."""
+
+import torch
+from torch import Tensor
+
+
+def grpo_advantages(rewards: Tensor) -> Tensor:
+    """(r - group mean) / (population std + 1e-4) for P prompts with G replies each. [P,G] -> [P,G].
+
+    NaN means "no score": it is left out and gets 0. A flat group gets exactly 0.
+    Shao et al. 2024, "DeepSeekMath", arXiv:2402.03300.
+    """
+    rewards = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
+    # Measured from one of its own members, a flat group is all zeros, and its mean has no rounding error.
+    rewards = rewards - rewards.nanmedian(-1, keepdim=True).values
+    centred = rewards - rewards.nanmean(-1, keepdim=True)
+    std = centred.square().nanmean(-1, keepdim=True).sqrt()
+    return (centred / (std + 1e-4)).nan_to_num(0.0)
+
+
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float = 1.0, lam: float = 0.95) -> tuple[Tensor, Tensor]:
+    """Advantages A[t] = δ[t] + γ·λ·A[t+1], with δ[t] = r[t] + γ·V[t+1] - V[t], and returns A + V. All [B,T].
+
+    Both are 0 where `mask` is, and nothing flows in from there.
+    Schulman et al. 2015, "Generalized Advantage Estimation", arXiv:1506.02438.
+    """
+    mask = mask.bool()
+    values = values.where(mask, 0.0)
+    advantages = torch.zeros_like(rewards + values)
+    advantage = next_value = values.new_zeros(len(values))
+    for t in reversed(range(values.shape[1])):
+        delta = rewards[:, t] + gamma * next_value - values[:, t]
+        advantage = (delta + gamma * lam * advantage).where(mask[:, t], 0.0)
+        advantages[:, t], next_value = advantage, values[:, t]
+    return advantages, advantages + values

@@ -1,0 +1,50 @@
+"""Faults that the user can mend. They end a command with one line, where a bug ends it with a traceback."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from safetensors import SafetensorError
+
+OUT_OF_MEMORY = (
+    "out of memory: lower --micro-tokens, --max-len or --decode-rows, or add --recompute or --lora-rank 16. "
+    "(--micro-tokens, --decode-rows and --recompute do not change the result.)"
+)
+
+
+class UserError(Exception):
+    """Its message names the cause."""
+
+
+EXPECTED = (UserError, OSError, SafetensorError)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+@contextmanager
+def blame(source: object, *kinds: type[Exception]) -> Iterator[None]:
+    """Put `source`, such as a file and line, in front of a UserError or an error of one of `kinds`."""
+    try:
+        yield
+    except (UserError, *kinds) as error:
+        cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        raise UserError(f"{source}: {cause}") from error
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """Wraps the main function of each command."""
+    try:
+        yield
+    except EXPECTED as error:
+        sys.exit("error: " + " ".join(str(error).split()))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+            sys.exit(f"error: {OUT_OF_MEMORY}")
+        raise
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,142 @@
+"""Llama, Qwen2, Qwen3 and Qwen3-MoE as one set of pure functions over a dict of tensors with Hugging Face's names.
+
+The families differ in which tensors they have: biases, norms on queries and keys, a router.
+Tokens lie along one axis, T. D is the model's width, H the number of heads and E a head's width.
+Weights are cast to the activations' type where they are used, so fp32 master weights need no second copy.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+Params = dict[str, Tensor]
+EMBEDDING = "model.embed_tokens.weight"
+LORA_SCALE = 2  # α / r
+
+
+@dataclass(frozen=True)
+class Arch:
+    """What the tensors' shapes do not say."""
+
+    frequencies: tuple[float, ...]  # RoPE's, E/2 of them
+    norm_eps: float
+    experts_per_token: int  # 0 for a dense model
+    renormalise: bool  # whether the chosen experts' weights are scaled to sum to 1
+
+
+@dataclass(frozen=True)
+class Model:
+    arch: Arch
+    params: Params
+
+
+def linear(p: Params, name: str, x: Tensor) -> Tensor:
+    """x·Wᵀ + b, plus 2·x·Aᵀ·Bᵀ where the layer has a LoRA adapter. [T,in] -> [T,out]."""
+    bias = p.get(f"{name}.bias")
+    y = F.linear(x, p[f"{name}.weight"].to(x.dtype), None if bias is None else bias.to(x.dtype))
+    if f"{name}.lora_A.weight" in p:
+        y = y + linear(p, f"{name}.lora_B", LORA_SCALE * linear(p, f"{name}.lora_A", x))
+    return y
+
+
+def rms_norm(arch: Arch, weight: Tensor, x: Tensor) -> Tensor:
+    """weight·x / √(mean(x²) + ε) along the last axis. Zhang and Sennrich 2019, arXiv:1910.07467."""
+    return F.rms_norm(x, weight.shape, weight.to(x.dtype), arch.norm_eps)
+
+
+def rope_table(arch: Arch, positions: Tensor) -> Tensor:
+    """Cosine and sine of position·frequency. [T] -> [T,2,E/2]."""
+    angles = positions[:, None] * torch.tensor(arch.frequencies, device=positions.device)
+    return torch.stack([angles.cos(), angles.sin()], 1)
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """Turn each pair (x[i], x[i + E/2]) by its angle. [T,H,E] -> [T,H,E]. Su et al. 2021, arXiv:2104.09864."""
+    (a, b), (cos, sin) = x.chunk(2, -1), rope.chunk(2, 1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+
+def qkv(arch: Arch, p: Params, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A block up to its attention. [T,D] -> three of [T,H,E]; keys and values may have fewer heads."""
+    x = rms_norm(arch, p["input_layernorm.weight"], x)
+    q, k, v = (linear(p, f"self_attn.{n}_proj", x).unflatten(-1, (-1, 2 * len(arch.frequencies))) for n in "qkv")
+    if "self_attn.q_norm.weight" in p:
+        q, k = rms_norm(arch, p["self_attn.q_norm.weight"], q), rms_norm(arch, p["self_attn.k_norm.weight"], k)
+    return rotate(q, rope), rotate(k, rope), v
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor]) -> Tensor:
+    """softmax(q·kᵀ/√E + mask)·v. [T,H,E] -> [T,H·E]. Each mask, [R,1,W,W], covers the next R rows of W tokens."""
+    sizes, outputs = [mask.shape[0] * mask.shape[-1] for mask in masks], []
+    for mask, *parts in zip(masks, q.split(sizes), k.split(sizes), v.split(sizes)):
+        q, k, v = (rearrange(part, "(r w) h e -> r h w e", r=len(mask)) for part in parts)
+        attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        outputs.append(rearrange(attended, "r h w e -> (r w) (h e)"))
+    return torch.cat(outputs)
+
+
+def mlp(p: Params, name: str, x: Tensor) -> Tensor:
+    """down(silu(gate(x))·up(x)). [T,D] -> [T,D]. Shazeer 2020, arXiv:2002.05202."""
+    return linear(p, f"{name}.down_proj", F.silu(linear(p, f"{name}.gate_proj", x)) * linear(p, f"{name}.up_proj", x))
+
+
+def mixture(arch: Arch, p: Params, x: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """Send each real token through its top experts. [T,D], [T] -> [T,D] and the balance term.
+
+    That is (number of experts)·Σ f·P, with f an expert's share of the tokens and P its mean probability: 1 when even.
+    Fedus et al. 2021, "Switch Transformers", arXiv:2101.03961.
+    """
+    probs = linear(p, "mlp.gate", x).float().softmax(-1) * real[:, None]
+    weights, chosen = probs.topk(arch.experts_per_token)
+    if arch.renormalise:
+        weights = F.normalize(weights, p=1, dim=-1)
+    routed = torch.zeros_like(probs).scatter(1, chosen, 1.0) * real[:, None]
+    y = torch.zeros_like(x)
+    for expert in range(probs.shape[1]):
+        token, slot = ((chosen == expert) & real[:, None]).nonzero().unbind(1)
+        y.index_add_(0, token, mlp(p, f"mlp.experts.{expert}", x[token]) * weights[token, slot, None].to(x.dtype))
+    return y, probs.shape[1] * (routed.sum(0) / routed.sum() * probs.sum(0) / real.sum()).sum()
+
+
+def after_attention(arch: Arch, p: Params, x: Tensor, attended: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """The rest of a block. [T,D], [T,H·E], [T] -> [T,D] and the balance term."""
+    x = x + linear(p, "self_attn.o_proj", attended)
+    normed = rms_norm(arch, p["post_attention_layernorm.weight"], x)
+    y, balance = mixture(arch, p, normed, real) if "mlp.gate.weight" in p else (mlp(p, "mlp", normed), x.new_zeros(()))
+    return x + y, balance
+
+
+def block(arch: Arch, p: Params, x: Tensor, rope: Tensor, masks: list[Tensor], real: Tensor) -> tuple[Tensor, Tensor]:
+    """One transformer layer. [T,D] -> [T,D] and the balance term. `real` [T] is false on padding."""
+    return after_attention(arch, p, x, attend(*qkv(arch, p, x, rope), masks), real)
+
+
+def layers(params: Params) -> list[Params]:
+    """Each layer's tensors without "model.layers.N.", so that one compiled block serves them all."""
+    found: dict[int, Params] = defaultdict(dict)
+    for name, tensor in params.items():
+        if name.startswith("model.layers."):
+            _, _, number, rest = name.split(".", 3)
+            found[int(number)][rest] = tensor
+    return [found[number] for number in sorted(found)]
+
+
+def hidden_states(
+    model: Model, x: Tensor, positions: Tensor, masks: list[Tensor], real: Tensor, block: Callable = block
+) -> tuple[Tensor, Tensor]:
+    """From embedded tokens to the last hidden states. [T,D] -> [T,D] and the sum of the layers' balance terms."""
+    rope, total = rope_table(model.arch, positions), torch.zeros((), device=x.device)
+    for p in layers(model.params):
+        x, balance = block(model.arch, p, x, rope, masks, real)
+        total = total + balance
+    return rms_norm(model.arch, model.params["model.norm.weight"], x), total
+
+
+def head(params: Params) -> Tensor:
+    """What turns a hidden state into outputs: a classifier's [1,D], else the language model's [V,D], tied or not."""
+    return params.get("score.weight", params.get("lm_head.weight", params[EMBEDDING]))
