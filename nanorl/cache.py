@@ -1,0 +1,141 @@
+"""The token cache: each file is encoded once, into arrays that are then mapped from the disk."""
+
+import json
+import os
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from nanorl.config import Config
+from nanorl.encoders import Drop, Encoder, encode_with, fit
+from nanorl.errors import blame
+from nanorl.files import build_once, digest, load_function, read_json, write_json
+from nanorl.packing import Group, Sample, packed_length
+from nanorl.report import say
+from nanorl.rows import read_rows
+from nanorl.tokenizer import Tokenizer
+
+ENCODING_MODULES = ["cache", "chat", "encoders", "packing", "rows", "tokenizer"]
+CHUNK = 2**18  # characters that a thread encodes at a time
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One encoded file."""
+
+    tokens: np.ndarray  # [tokens, 2] ids and labels
+    index: np.ndarray  # [examples, 6] where its tokens start, split and end; where its row starts and ends; its cost
+    rows: np.ndarray  # bytes: for prompts, the JSON rows, which rewards see
+    info: dict  # what identifies the data, and the counts of rows dropped or cut
+
+
+def read_example(shard: Shard, number: int) -> tuple[Group, dict]:
+    start, middle, end, row_start, row_end, _ = shard.index[number]
+    parts = [shard.tokens[a:b].astype(np.int64) for a, b in [(start, middle), (middle, end)] if b > a]
+    return [Sample(*part.T) for part in parts], json.loads(shard.rows[row_start:row_end].tobytes() or "{}")
+
+
+def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, custom: str | None = None) -> Shard:
+    """Encode `path`, by the user's function `custom` if there is one, unless the cache has it already."""
+    if cfg.cache_tag:
+        key = [cfg.cache_tag, os.path.abspath(path), encode.__name__]
+    else:
+        modules = [f"nanorl.{name}" for name in ENCODING_MODULES] + [encode.__module__]
+        code = [digest(Path(str(sys.modules[name].__file__))) for name in modules]
+        words = [tokenizer.backend.to_str(), tokenizer.template, tokenizer.named, tokenizer.stops, tokenizer.pad]
+        key = [identify(path, cfg, custom), encode.__name__, digest([code, words])]
+    folder = Path(cfg.cache_dir).expanduser() / digest(key)[:32]
+    if cfg.cache_tag and folder.exists():
+        say(f"{path}: using the cache pinned by --cache-tag {cfg.cache_tag}, whatever has changed since.")
+
+    def build(new: Path) -> None:
+        function = partial(encode_with, load_function(custom)) if custom else encode
+        counts = write_shard(new, path, function, tokenizer, cfg.max_len)
+        write_json(new / "info.json", {"identity": identify(path, cfg, custom), "counts": counts})
+
+    build_once(folder, build)
+
+    def mapped(name: str, dtype: type) -> np.ndarray:
+        return np.memmap(folder / name, dtype, "r") if (folder / name).stat().st_size else np.zeros(0, dtype)
+
+    tokens, index = mapped("tokens", np.int32).reshape(-1, 2), mapped("index", np.int64).reshape(-1, 6)
+    return Shard(tokens, index, mapped("rows", np.uint8), read_json(folder / "info.json"))
+
+
+def identify(path: str, cfg: Config, custom: str | None) -> str:
+    """What the user chose that decides a file's tokens."""
+    file, _, name = (custom or "").rpartition(":")
+    return digest([digest(Path(path)), cfg.max_len, file and digest(Path(file)), name])
+
+
+def write_shard(folder: Path, path: str, encode: Encoder, tokenizer: Tokenizer, max_len: int) -> Counter:
+    counts: Counter = Counter()
+    with (
+        open(folder / "tokens", "wb") as tokens,
+        open(folder / "index", "wb") as index,
+        open(folder / "rows", "wb") as rows,
+    ):
+        at = 0
+        for examples, chunk_counts in encode_file(path, encode, tokenizer, max_len):
+            counts += chunk_counts
+            for group, row in examples:
+                lengths = [len(sample.ids) for sample in group]
+                entry = [
+                    at,
+                    at + lengths[0],
+                    at + sum(lengths),
+                    rows.tell(),
+                    rows.tell() + len(row),
+                    packed_length(group),
+                ]
+                index.write(np.array(entry, np.int64).tobytes())
+                tokens.writelines(np.stack([s.ids, s.labels], 1).astype(np.int32).tobytes() for s in group)
+                rows.write(row)
+                at += sum(lengths)
+    return counts
+
+
+def encode_file(path: str, encode: Encoder, tokenizer: Tokenizer, max_len: int) -> Iterator[tuple[list, Counter]]:
+    """Chunks of examples in the file's order. Only a few are in flight, so memory does not grow with the file."""
+
+    def encode_chunk(chunk: list[tuple[str, dict]]) -> tuple[list, Counter]:
+        examples, counts = [], Counter[str]()
+        for where, row in chunk:
+            try:
+                with blame(where, UnicodeError):
+                    for group in encode(row, tokenizer, max_len):
+                        is_prompt = (group[0].labels < 0).all()
+                        examples.append((fit(group, max_len), json.dumps(row).encode() if is_prompt else b""))
+                        counts["cut to --max-len"] += any(len(sample.ids) > max_len for sample in group)
+            except Drop as reason:
+                counts[f"dropped, since {reason}"] += 1
+        return examples, counts
+
+    threads = min(os.cpu_count() or 1, 8)
+    bar = tqdm(desc=f"Encoding {Path(path).name}", total=os.path.getsize(path), unit="B", unit_scale=True, disable=None)
+    with bar, ThreadPoolExecutor(threads) as pool:
+        futures = (pool.submit(encode_chunk, chunk) for chunk in chunks(path, bar))
+        pending: deque[Future] = deque(islice(futures, threads))
+        while pending:
+            pending.extend(islice(futures, 1))
+            yield pending.popleft().result()
+
+
+def chunks(path: str, bar: tqdm) -> Iterator[list[tuple[str, dict]]]:
+    chunk, total = [], 0
+    for where, row, size in read_rows(path):
+        chunk.append((where, row))
+        if (total := total + size) >= CHUNK:
+            bar.update(total)
+            yield chunk
+            chunk, total = [], 0
+    bar.update(bar.total - bar.n)
+    yield chunk

@@ -1,0 +1,46 @@
+"""The built-in task: name the first or the last word of a list. Both are asked, so copying one position scores 50%."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+from nanorl.errors import require
+from nanorl.files import build_once, digest
+
+WORDS = ["apple", "bread", "chair", "cloud", "dance", "eagle", "field", "glass", "horse", "house", "lemon", "money", "music", "night", "ocean", "paper", "plant", "queen", "river", "smile", "snow", "star", "stone", "sugar", "table", "tiger", "train", "water", "wheel", "window"]
+TRAINING_ROWS, HELD_OUT_ROWS = 4000, 100
+
+
+def task_rows(count: int, seed: int = 0) -> list[dict]:
+    """Rows with different lists. Each has the keys of a text, a chat, a pair and a prompt, so it serves any algorithm."""
+    rng, rows = random.Random(seed), dict[str, dict]()
+    while len(rows) < count:
+        words, which = rng.sample(WORDS, 4), ("first", "last")[len(rows) % 2]
+        answer = words[0 if which == "first" else -1]
+        wrong = rng.choice([word for word in words if word != answer])
+        question = f"What is the {which} word in this list: {' '.join(words)}?"
+        chosen, rejected = (f'The {which} word is "{word}".' for word in (answer, wrong))
+        prompt = [{"role": "system", "content": ""}, {"role": "user", "content": question}]
+        row = dict(text=f"{question}\n{chosen}", prompt=prompt, completion=chosen, chosen=chosen, rejected=rejected)
+        rows.setdefault(" ".join(words), row | dict(words=words, answer=answer))
+    return list(rows.values())
+
+
+def task_reward(completion: str, row: dict) -> float:
+    """1 if the reply names the right word and no other word of the list, else 0."""
+    require({"words", "answer"} <= row.keys(), 'the built-in task\'s rows have "words" and "answer"; this one does not')
+    return float(set(re.findall(r"\w+", completion.lower())) & set(row["words"]) == {row["answer"]})
+
+
+def task_files(cache_dir: str) -> tuple[str, str]:
+    """The training rows and the held-out rows as files, so that they take the same path as anyone's data."""
+    lines = [json.dumps(row) + "\n" for row in task_rows(HELD_OUT_ROWS + TRAINING_ROWS)]
+    folder = Path(cache_dir).expanduser() / f"task-{digest(lines)[:16]}"
+
+    def write(new: Path) -> None:
+        (new / "train.jsonl").write_text("".join(lines[HELD_OUT_ROWS:]))
+        (new / "held-out.jsonl").write_text("".join(lines[:HELD_OUT_ROWS]))
+
+    build_once(folder, write)
+    return str(folder / "train.jsonl"), str(folder / "held-out.jsonl")

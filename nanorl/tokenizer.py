@@ -1,0 +1,143 @@
+"""A tokenizer with its chat template: read from a Hugging Face folder, written to one, or trained on text."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from jinja2 import Template
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from nanorl.errors import blame, require
+from nanorl.files import read_json, write_json
+
+FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+
+# For a model with no template. OPEN and CLOSE stand for what surrounds a turn.
+TEMPLATE = r"""{% if tools %}{{ OPEN + 'tools\n' + tools | tojson + CLOSE + '\n' }}{% endif %}
+{% for message in messages %}{{ OPEN + message.role + '\n' + message.content }}{% for call in message.tool_calls %}
+{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}{{ CLOSE + '\n' }}{% endfor %}
+{% if add_generation_prompt %}{{ OPEN + 'assistant\n' }}{% endif %}"""
+CHATML = TEMPLATE.replace("OPEN", "'<|im_start|>'").replace("CLOSE", "'<|im_end|>'")
+PLAIN = TEMPLATE.replace("OPEN", "'### '").replace("CLOSE", "eos_token")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: tokenizers.Tokenizer
+    config: dict  # tokenizer_config.json
+    template: str
+    extra_stops: tuple[int, ...] = ()  # the model's own end tokens
+    pad: int | None = None  # the model's padding id
+    note: str = ""  # what the user should be told about it
+
+    @cached_property
+    def size(self) -> int:
+        """The number of real tokens. A model's head may be wider."""
+        return max(self.backend.get_vocab().values()) + 1
+
+    @cached_property
+    def special(self) -> dict[str, int]:
+        return {token.content: id for id, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    @cached_property
+    def literal(self) -> tokenizers.Tokenizer:
+        """A copy that spells special tokens out, as it would any other text."""
+        copy = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        copy.encode_special_tokens = True
+        return copy
+
+    @cached_property
+    def named(self) -> dict[str, str]:
+        """bos_token, eos_token and the like."""
+        texts = {k: v["content"] if isinstance(v, dict) else v for k, v in self.config.items() if k.endswith("_token")}
+        return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+    @cached_property
+    def jinja(self) -> Template:
+        """The template is a stranger's code, so it runs in the sandbox, with the helpers that transformers gives it."""
+        env = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        env.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        env.globals["raise_exception"] = lambda message: require(False, message)
+        env.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        # {% generation %} only marks text for transformers. {% with %} is as harmless, and Jinja knows it.
+        return env.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", self.template))
+
+    @cached_property
+    def turn_markers(self) -> tuple[str, str]:
+        """The text that opens an assistant turn and the token that ends it, found by rendering a made-up chat."""
+        chat = [{"role": role, "content": f"[turn {i}]"} for i, role in enumerate(["user", "assistant"] * 2)]
+        whole, prompt = render(self, chat), render(self, chat[:1], generate=True)
+        _, between, *_, last = re.split(r"\[turn \d]", whole)
+        start = len(commonprefix([prompt, render(self, chat[:1])]))
+        ends = [token for token in self.special if token in last]
+        require(ends, "the chat template ends an assistant turn with no special token, so replies could never stop")
+        return commonprefix([prompt, whole])[start:] or between, min(ends, key=last.index)
+
+    @cached_property
+    def stops(self) -> tuple[int, ...]:
+        """The ids that end a reply."""
+        ends = [self.backend.token_to_id(token) for token in (self.turn_markers[1], self.named["eos_token"])]
+        return tuple(dict.fromkeys(id for id in [*ends, *self.extra_stops] if id is not None and id < self.size))
+
+
+def render(tokenizer: Tokenizer, messages: list[dict], tools: list | None = None, generate: bool = False) -> str:
+    """A chat as text. With `generate`, it ends with the header of the assistant's next turn."""
+    with blame("the chat template", Exception):
+        return tokenizer.jinja.render(messages=messages, tools=tools, add_generation_prompt=generate, **tokenizer.named)
+
+
+def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
+    return tokenizer.backend.decode(list(ids), skip_special_tokens=False)
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    with blame(folder / "tokenizer.json", Exception):
+        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.no_truncation()  # some files ask for these, which would cut or pad rows unseen
+    backend.no_padding()
+    config: dict[str, Any] = {}
+    for path in filter(Path.exists, [folder / "special_tokens_map.json", folder / "tokenizer_config.json"]):
+        config |= read_json(path)
+    require(config.get("eos_token"), f"{folder}: tokenizer_config.json names no eos_token")
+    template, note = config.pop("chat_template", None), ""
+    if (folder / "chat_template.jinja").exists():
+        template = (folder / "chat_template.jinja").read_text("utf-8-sig")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    if not template:
+        chatml = None not in map(backend.token_to_id, ["<|im_start|>", "<|im_end|>"])
+        adds_bos = backend.encode("x").special_tokens_mask[:1] == [1]
+        template = "{{ bos_token }}" * adds_bos + (CHATML if chatml else PLAIN)
+        note = f"The model has no chat template, so it gets {'ChatML' if chatml else 'a plain-text one'}."
+    return Tokenizer(backend, config, template, note=note)
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), "utf-8")
+    (folder / "chat_template.jinja").write_text(tokenizer.template, "utf-8")
+    write_json(folder / "tokenizer_config.json", tokenizer.config)
+
+
+def train_tokenizer(texts: Iterable[str] = (), size: int = 0) -> Tokenizer:
+    """Byte-level BPE with ChatML's and the think markers; with no text, plain bytes. Sennrich 2015, arXiv:1508.07909."""
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special, markers = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], ["<think>", "</think>"]
+    alphabet, size = pre_tokenizers.ByteLevel.alphabet(), max(size - len(markers), 0)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    backend.add_tokens(markers)  # not special: they belong to the reply's text
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": special[0], "pad_token": special[0]}
+    return Tokenizer(backend, config, CHATML)
