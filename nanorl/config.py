@@ -1,0 +1,276 @@
+"""Every setting, and how it gets its value: a flag beats the YAML file, which beats the algorithm's default."""
+
+import io
+import math
+import re
+from contextlib import redirect_stderr
+from dataclasses import asdict, dataclass, fields, make_dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tyro
+import yaml
+
+from nanorl.errors import UserError, blame, require
+
+# A dict on the command line is one word of YAML.
+Shape = Annotated[
+    dict,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="YAML",
+        instance_from_str=lambda words: read_shape(words[0]),
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [str(value)],
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train, and where it goes."""
+
+    algo: str = "sft"
+    """pretrain, sft, dpo, reward, grpo, ppo, distill or distill-on-policy. `--algo X --help` shows X's defaults."""
+    config: str | None = None
+    """A YAML file whose keys are the names of these flags."""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hub id or a folder, or `tiny`: a fresh model that needs no network."""
+    shape: Shape | None = None
+    """Train a fresh model with these config.json values, such as '{hidden_size: 256, num_experts: 4}'."""
+    tokenizer: str | None = None
+    """A fresh model's tokenizer: a Hub id or a folder. By default, bytes."""
+    out: str | None = None
+    """The run's folder; one that holds a checkpoint is resumed. By default, a new one under runs/."""
+    save_every: int = 200
+    """Steps between checkpoints. The last step is always saved."""
+    eval_every: int = 0
+    """Steps between evaluations. There is always one before the first step and one after the last."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project."""
+    dry_run: bool = False
+    """Show what would be trained, and stop."""
+
+
+@dataclass(frozen=True)
+class Data:
+    """Without --data, the built-in task is used."""
+
+    data: tuple[str, ...] = ()
+    """JSONL files. Every row trains."""
+    eval_data: tuple[str, ...] = ()
+    """Held-out JSONL files."""
+    max_len: int = 1024
+    """The longest sample, in tokens. Where replies are sampled, the longest prompt."""
+    tokenize_fn: str | None = None
+    """FILE.py:fn, where fn(row, tokenizer) returns input_ids and labels."""
+    cache_dir: str = "~/.cache/nanorl"
+    """Where encoded data is kept."""
+    cache_tag: str | None = None
+    """With the same tag and path, reuse the encoded data whatever has changed."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """The optimiser, AdamW, and its cosine schedule."""
+
+    steps: int | None = None
+    """Wins over --epochs, and wraps around the data."""
+    epochs: float | None = None
+    """By default, one."""
+    batch_size: int = 8
+    """Samples, pairs or prompts a step, over all ranks."""
+    lr: float = 2e-5
+    """The peak rate. The default is ten times larger with LoRA, and 1e-3 for a fresh model."""
+    warmup: int = 0
+    """Steps over which the rate rises."""
+    weight_decay: float = 0.0
+    grad_clip: float = 1.0
+    """The largest gradient norm."""
+    seed: int = 0
+    lora_rank: int = 0
+    """Above 0, train a LoRA adapter of this rank in place of the weights."""
+    lora_targets: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+    """The projections that get an adapter."""
+
+
+@dataclass(frozen=True)
+class Losses:
+    """The weights and bounds in the formulas."""
+
+    beta: float = 0.0
+    """DPO's β, or the weight of RL's KL to the starting policy."""
+    loss: Literal["grpo", "cispo"] = "grpo"
+    """RL's policy loss."""
+    clip_low: float = 0.8
+    """`--loss grpo` clips the probability ratio from here"""
+    clip_high: float = 1.2
+    """to here."""
+    cispo_cap: float = 5.0
+    """`--loss cispo` caps the ratio here."""
+    teacher: str | None = None
+    """Distillation's teacher: a Hub id or a folder."""
+    alpha: float = 0.5
+    """Distillation's loss is α·cross-entropy + (1 - α)·KL."""
+    kd_temperature: float = 1.5
+    """The temperature of that KL."""
+    balance: float = 5e-4
+    """The weight of a mixture of experts' balance term."""
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Sampling replies and learning from them."""
+
+    reward: tuple[str, ...] = ()
+    """Any of: task, number, style, a reward model's folder, FILE.py:fn. They add up."""
+    group_size: int = 6
+    """Replies to each prompt."""
+    max_new_tokens: int = 256
+    """The longest reply."""
+    temperature: float = 0.8
+    top_k: int = 0
+    """0 is off."""
+    top_p: float = 1.0
+    """1 is off."""
+    passes: int = 1
+    """Times that each rollout is trained on."""
+    minibatches: int = 1
+    """Updates in each pass."""
+    max_drift: float = math.inf
+    """End a step's updates once the policy is this far, in KL, from the one that sampled."""
+    critic_lr: float | None = None
+    """The peak rate of PPO's critic. By default, --lr."""
+    rollout: Literal["torch", "sglang", "vllm"] = "torch"
+    """Who samples: this process, or a server."""
+    rollout_url: str | None = None
+    """The server's address."""
+    rollout_timeout: float = 600.0
+    """Seconds to wait for the server to start, and for each of its answers."""
+    max_gap: float = 0.1
+    """Stop when the server's log-probs are this far from the trainer's, on average."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Speed and memory. Apart from rounding, these leave the result as it is."""
+
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = "auto"
+    """The compute type; weights are trained in float32. auto is bfloat16 on CUDA, float32 on the CPU."""
+    micro_tokens: int | None = None
+    """Tokens in one forward pass. By default, 8192 on CUDA and 2048 on the CPU."""
+    decode_rows: int = 256
+    """Replies that are generated at once."""
+    recompute: bool = False
+    """Save memory by running each block again in the backward pass."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """torch.compile. auto is on for CUDA."""
+
+
+@dataclass(frozen=True)
+class Config(Hardware, Rollouts, Losses, Training, Data, Job):
+    """All settings, flat. The groups above are the sections of --help."""
+
+
+GROUPS = {group.__name__.lower(): group for group in reversed(Config.__bases__)}
+POSITIVE = "batch_size group_size max_new_tokens passes minibatches micro_tokens decode_rows epochs grad_clip "
+POSITIVE += "kd_temperature cispo_cap max_drift max_gap rollout_timeout top_p"
+
+
+def parse_flags(kind: Any, args: list[str] | None, **options: Any) -> Any:
+    """tyro.cli, with its boxed complaint reduced to one line."""
+    try:
+        with redirect_stderr(io.StringIO()) as complaint:
+            return tyro.cli(kind, args=args, config=(tyro.conf.OmitArgPrefixes,), **options)
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        text = re.sub(r"\x1b\[[\d;]*m|╭.*|[│─╰╯]", " ", complaint.getvalue())
+        raise UserError(re.split("Argument helptext|For full helptext", text)[0].strip()) from None
+
+
+def parse_groups(args: list[str], defaults: dict) -> Config:
+    flags = make_dataclass("Flags", GROUPS.items())
+    default = flags(*(g(**{f.name: defaults.get(f.name, f.default) for f in fields(g)}) for g in GROUPS.values()))
+    parsed = parse_flags(flags, args, default=default, description="Train a language model.")
+    return Config(**{name: value for group in asdict(parsed).values() for name, value in group.items()})
+
+
+def read_shape(text: str) -> dict:
+    with blame("--shape", yaml.YAMLError):
+        shape = yaml.safe_load(text)
+    require(isinstance(shape, dict), "--shape must be a mapping, such as '{hidden_size: 256}'")
+    # To YAML, 1e-6 is a string.
+    return {k: float(v) if re.fullmatch(r"[\d.]+e[-+]?\d+", str(v)) else v for k, v in shape.items()}
+
+
+def yaml_flags(path: str) -> list[str]:
+    """A YAML file as the flags that it stands for, so that one parser reads and checks both."""
+    root, flags, seen = yaml.compose(Path(path).read_bytes()), [], set()
+    require(root is None or isinstance(root, yaml.MappingNode), "expected lines of `name: value`")
+    defaults = {field.name: field.default for field in fields(Config) if field.name != "config"}
+    for key, node in root.value if root else []:
+        name = str(key.value).replace("-", "_")
+        require(name in defaults, f"line {key.start_mark.line + 1}: unknown key {key.value!r}")
+        require(name not in seen, f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
+        seen.add(name)
+        flag = name.replace("_", "-")
+        if node.tag.endswith(":null"):
+            continue
+        if isinstance(defaults[name], bool):
+            require(node.tag.endswith(":bool"), f"{key.value} must be true or false")
+            flags.append(f"--{flag}" if yaml.SafeLoader.bool_values[node.value.lower()] else f"--no-{flag}")
+        elif name == "shape":
+            flags += ["--shape", yaml.serialize(node)]
+        else:
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            require(all(isinstance(item, yaml.ScalarNode) for item in items), f"{key.value} must not be nested")
+            flags += [f"--{flag}", *(item.value for item in items)]
+    return flags
+
+
+def parse_config(args: list[str], algorithms: dict[str, dict]) -> Config:
+    """`algorithms` gives each one's defaults. Those depend on other flags, so the flags are read twice."""
+    plain = [arg for arg in args if arg not in ("-h", "--help")]
+    first, from_file = parse_groups(plain, {}), []
+    if first.config:
+        with blame(first.config, yaml.YAMLError):
+            from_file = yaml_flags(first.config)
+            parse_groups(from_file, {})
+        if first.epochs and "--steps" in from_file and first.steps is None:
+            from_file += ["--steps", "None"]  # the flag --epochs beats the file's steps
+        first = parse_groups(from_file + plain, {})
+    require(first.algo in algorithms, f"--algo {first.algo} is unknown; choose from {', '.join(algorithms)}")
+    defaults = dict(algorithms[first.algo])
+    defaults["lr"] = defaults.get("lr", Config.lr) * (10 if first.lora_rank else 1)
+    if first.model == "tiny" or first.shape is not None:
+        defaults |= {"model": "tiny", "lr": 1e-3}
+    if first.data or first.epochs:
+        defaults.pop("steps", None)  # the table's are for the built-in task
+    if not first.data:
+        defaults |= {"reward": ("task",), "max_new_tokens": 32}
+    cfg = parse_groups(from_file + args, defaults)
+    check(cfg)
+    return cfg
+
+
+def check(cfg: Config) -> None:
+    for name, value in asdict(cfg).items():
+        if type(value) in (int, float) and name != "top_k":
+            flag, least = name.replace("_", "-"), "above 0" if name in POSITIVE.split() else "at least 0"
+            require(value > 0 or value == 0 and least != "above 0", f"--{flag} must be {least}, not {value}")
+            require(value < 2**32 or name in ("max_drift", "max_gap", "grad_clip"), f"--{flag} is too large: {value}")
+    require(cfg.max_len >= 2, "--max-len must be at least 2")
+    require(cfg.alpha <= 1 and cfg.top_p <= 1, "--alpha and --top-p must be at most 1")
+    require(cfg.clip_low <= 1 <= cfg.clip_high, "--clip-low and --clip-high bound a ratio, so 1 must lie between them")
+    require(cfg.model == "tiny" or not (cfg.shape or cfg.tokenizer), "--shape and --tokenizer need --model tiny")
+    require((cfg.rollout != "torch") == bool(cfg.rollout_url), "--rollout sglang or vllm goes with --rollout-url")
+    require(cfg.lora_targets, "--lora-targets needs at least one name")
+    for path in [*cfg.data, *cfg.eval_data]:
+        require(Path(path).is_file(), f"{path}: no such file")
+
+
+def settings(cfg: Config) -> dict:
+    """What repeats the run, as plain data."""
+    values = {name: value for name, value in asdict(cfg).items() if name not in ("config", "out", "dry_run")}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}

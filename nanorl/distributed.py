@@ -1,0 +1,110 @@
+"""All that passes between ranks. Without torchrun there is one rank, and these functions cost nothing."""
+
+import os
+import signal
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nanorl.errors import EXPECTED, UserError
+
+T = TypeVar("T")
+BUCKET = 2**28  # numbers in one collective: 1 GiB
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_device() -> torch.device:
+    cuda = torch.cuda.is_available()
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if cuda else torch.device("cpu")
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    """NCCL for CUDA tensors and gloo for the rest. The time-out is long, since a peer may be encoding its data."""
+    cuda, timeout = torch.cuda.is_available(), timedelta(hours=24)
+    if cuda:
+        torch.cuda.set_device(local_device())
+    if world_size() > 1:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+        # torchrun's store outlives a restart, with the addresses of the dead workers in it.
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout)
+    yield
+    if world_size() > 1:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM are only noted in the list, so that the ranks can agree on where to stop."""
+    caught: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if rank() == 0 and not caught:
+            os.write(2, b"\nStopping after this step ...\n")
+        caught.append(number)
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, in the order of the ranks."""
+    values: list[Any] = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def add_up(parts: list[dict[str, Tensor]]) -> dict[str, float]:
+    """Each named number, summed over the list and over the ranks. A rank's list may be empty."""
+    sums: dict[str, float] = defaultdict(float)
+    for part in chain(*gather([{name: float(value) for name, value in part.items()} for part in parts])):
+        for name, value in part.items():
+            sums[name] += value
+    return dict(sums)
+
+
+def add_up_(flat: Tensor) -> None:
+    """Sum a flat tensor over the ranks."""
+    if world_size() > 1:
+        for bucket in flat.split(BUCKET):
+            dist.all_reduce(bucket)
+
+
+def together(work: Callable[[], T]) -> T:
+    """Do `work`, which must not talk to other ranks. If it fails on any rank it fails on all, so none is left waiting."""
+    failure = None
+    try:
+        result = work()
+    except EXPECTED as error:
+        failure = error
+    for message in gather(failure and str(failure)):
+        if message is not None:
+            raise UserError(message) from failure
+    return result
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Rank 0 does `work`, and all ranks get its result or its error."""
+    results: list[Any] = gather(together(lambda: work() if rank() == 0 else None))
+    return results[0]

@@ -1,0 +1,104 @@
+"""A model run on a packed batch, in two parts: the blocks, and the head at the trained tokens alone."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from nanorl.compute import Compute, jit, varies
+from nanorl.losses import IGNORE, entropy, shifted_ce
+from nanorl.model import EMBEDDING, Model, block, head, hidden_states
+from nanorl.packing import Batch, attention_masks
+from nanorl.sampling import apply_temperature
+
+Outputs = dict[str, Tensor]
+LOGITS_AT_ONCE = {"cuda": 2**28, "cpu": 2**26}
+
+
+def forward(model: Model, compute: Compute, batch: Batch) -> Outputs:
+    """`hidden` [N,D], the state that predicts each target; `head` [V,D]; and `balance`, which is 0 without experts."""
+    layer = jit(block, compute)
+    if compute.recompute and torch.is_grad_enabled():
+        layer = partial(checkpoint, layer, use_reentrant=False)
+    x, masks = F.embedding(batch.ids, model.params[EMBEDDING]).to(compute.dtype), attention_masks(batch, compute.dtype)
+    hidden, balance = hidden_states(model, x, batch.positions, masks, batch.segments > 0, layer)
+    return {"hidden": hidden[batch.index], "head": head(model.params).to(compute.dtype), "balance": balance}
+
+
+def detached(out: Outputs, batch: Batch, compute: Compute) -> Outputs:
+    """`out` cut loose from the blocks. The compiler is told that N, unlike every other size, varies between batches."""
+    out = {name: tensor.detach() for name, tensor in out.items()}
+    per_target = [tensor for name, tensor in out.items() if name not in ("head", "balance")]
+    varies(compute, *per_target, batch.targets, batch.sample, *batch.extra.values())
+    return out
+
+
+class Recompute(torch.autograd.Function):
+    """`f(hidden, head, *fixed)`, which keeps only its inputs and runs again for the gradient, like jax.checkpoint.
+
+    torch.func refuses torch.utils.checkpoint.
+    """
+
+    @staticmethod
+    def forward(f: Callable, *inputs: Tensor) -> Tensor:
+        return f(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.f, ctx.free = inputs[0], 2 if inputs[2].requires_grad else 1  # under LoRA the head is frozen
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        free, fixed = ctx.saved_tensors[: ctx.free], ctx.saved_tensors[ctx.free :]
+        pullback = torch.func.vjp(lambda *free: ctx.f(*free, *fixed), *free)[1]
+        return None, *pullback(grad, retain_graph=False, create_graph=False), *[None] * len(fixed)
+
+
+def over_chunks(f: Callable, batch: Batch, hidden: Tensor, head: Tensor, *others: Tensor) -> Tensor:
+    """`f(hidden, head, *others)` a few tokens at a time, so that the logits [N,V] never exist all at once."""
+    excess = len(batch.ids) * len(head) / LOGITS_AT_ONCE[hidden.device.type]
+    if excess <= 1:
+        return f(hidden, head, *others)
+    count = min(2 ** math.ceil(math.log2(excess)), 64)  # divides a padded N
+    pieces = zip(*(tensor.chunk(count) for tensor in (hidden, *others)))
+    return torch.cat([Recompute.apply(f, first, head, *rest) for first, *rest in pieces])
+
+
+def logits_of(hidden: Tensor, head: Tensor) -> Tensor:
+    """[n,D] -> [1,n+1,V]. With `labels_of`, n scattered tokens become one sequence, in which t predicts t+1."""
+    return F.linear(F.pad(hidden, (0, 0, 0, 1)), head)[None]
+
+
+def labels_of(targets: Tensor) -> Tensor:
+    """[n] -> [1,n+1]"""
+    return F.pad(targets, (1, 0), value=IGNORE)[None]
+
+
+def target_logprobs(out: Outputs, batch: Batch) -> Tensor:
+    """The log-prob of each trained token, over the whole head. [N]"""
+
+    def chunk(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        return -shifted_ce(logits_of(hidden, head), labels_of(targets))[0]
+
+    return over_chunks(chunk, batch, out["hidden"], out["head"], batch.targets)
+
+
+def sampled_logprobs(out: Outputs, batch: Batch, vocab: int, temperature: float) -> tuple[Tensor, ...]:
+    """Log-probs and entropies as the sampler sees them: over the real tokens, at its temperature. [N], [N]"""
+
+    def chunk(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        logits = apply_temperature(logits_of(hidden, head), temperature)
+        return torch.stack([-shifted_ce(logits, labels_of(targets))[0], entropy(logits)[0, :-1]], 1)
+
+    return over_chunks(chunk, batch, out["hidden"], out["head"][:vocab], batch.targets).unbind(1)
+
+
+def scores(out: Outputs) -> Tensor:
+    """What a reward model's or a critic's head [1,D] makes of each state, in fp32. [N]"""
+    return out["hidden"].float() @ out["head"][0].float()

@@ -1,0 +1,189 @@
+"""All that stays the same during a run, and how it is set up. Cheap checks come before long work."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanorl.compute import Compute, choose_compute, frozen
+from nanorl.config import Config
+from nanorl.data import Dataset, open_dataset, steps_per_epoch
+from nanorl.distributed import gather, world_size
+from nanorl.encoders import Encoder, encode_chat, encode_prompt, encode_text
+from nanorl.errors import require
+from nanorl.files import digest
+from nanorl.hf import Source, fresh_source, is_classifier, open_source, read_weights
+from nanorl.lora import new_adapter
+from nanorl.model import EMBEDDING, Model, Params
+from nanorl.optim import CRITIC, State, new_state, split_critic
+from nanorl.packing import Batch, per_token
+from nanorl.report import say
+from nanorl.rewards import Reward, load_rewards
+from nanorl.rollout import Engine, Sampler, torch_rollout
+from nanorl.servers import server_rollout
+from nanorl.tasks import task_files
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """A row of the table in train.py."""
+
+    encode: Encoder  # a row of data -> groups of samples. Once, into the cache
+    prepare: Callable  # (run, params, examples, step) -> (updates, metrics). Once a step, with no gradient
+    loss: Callable  # (run, outputs, batch) -> {"loss": ..., and terms to log}, none of them averaged
+    weight: Callable[[Batch], Tensor] = per_token  # of each element of those terms in their mean
+    needs: tuple[str, ...] = ()  # any of "reference", "rewards", "critic", "teacher", "classifier"
+    defaults: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    cfg: Config
+    algo: Algorithm
+    source: Source
+    compute: Compute
+    sampler: Sampler
+    steps: int
+    data: Dataset
+    held_out: Dataset | None  # for the held-out loss
+    questions: Dataset | None  # held-out prompts, whose greedy answers are scored
+    rewards: dict[str, Reward]
+    engine: Engine
+    teacher_source: Source | None
+    # `load_weights` fills in the rest.
+    base: Params = field(default_factory=dict)  # under LoRA, the weights that are not trained
+    reference: Model | None = None  # the starting policy
+    teacher: Model | None = None
+    identity: dict = field(default_factory=dict)  # what a resumed run must share with its checkpoint
+
+
+def policy(run: Run, params: Params) -> Model:
+    return Model(run.source.arch, run.base | split_critic(params)[0])
+
+
+def critic(run: Run, params: Params) -> Model:
+    return Model(run.source.arch, run.base | split_critic(params)[1])
+
+
+def check_flags(cfg: Config, algo: Algorithm) -> None:
+    """Refuse what the algorithm lacks, and what it would silently ignore."""
+    name, samples, rewarded = f"--algo {cfg.algo}", algo.encode is encode_prompt, "rewards" in algo.needs
+    require(cfg.teacher or "teacher" not in algo.needs, f"{name} needs --teacher")
+    require(not cfg.teacher or "teacher" in algo.needs, f"{name} does not use --teacher")
+    require(cfg.reward or not rewarded, f"{name} on your own data needs --reward")
+    require(not cfg.reward or rewarded or cfg.eval_data or not cfg.data, f"{name} uses --reward only with --eval-data")
+    require(cfg.temperature > 0 or not samples, f"{name} samples its replies, so --temperature must be above 0")
+    require(cfg.rollout == "torch" or samples, f"{name} samples nothing, so it does not use --rollout")
+    require(cfg.group_size > 1 or not rewarded or "critic" in algo.needs, f"{name} needs a --group-size of 2 or more")
+    require(cfg.beta > 0 or "reference" not in algo.needs or samples, f"{name} needs a --beta above 0")
+    require(not cfg.tokenize_fn or algo.encode in (encode_text, encode_chat), f"{name} cannot use --tokenize-fn")
+
+
+def plan(cfg: Config, algo: Algorithm) -> Run:
+    """Open the models' configs and encode the data. No weights of the policy are read."""
+    check_flags(cfg, algo)
+    source = fresh_source(cfg.shape or {}, cfg.tokenizer) if cfg.model == "tiny" else open_source(cfg.model)
+    tokenizer, teacher = source.tokenizer, open_source(cfg.teacher) if cfg.teacher else None
+    require("classifier" in algo.needs or not is_classifier(source.config), f"{cfg.model} is not a language model")
+    if teacher:
+        require(not is_classifier(teacher.config), f"{cfg.teacher} is not a language model")
+        differing = sorted(tokenizer.backend.get_vocab().items() ^ teacher.tokenizer.backend.get_vocab().items())
+        require(not differing, f"--teacher {cfg.teacher} has other tokens than {cfg.model}, such as {differing[:2]}")
+    if tokenizer.note:
+        say(tokenizer.note)
+    if source.arch.experts_per_token == 1 and source.arch.renormalise:
+        say("warning: with one expert a token, norm_topk_prob cuts the router off from the language loss.")
+    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg))
+
+    files, held_files = list(cfg.data), list(cfg.eval_data)
+    if not files:
+        train, held = task_files(cfg.cache_dir)
+        files, held_files = [train], held_files or [held]
+    data, held_out, questions = open_dataset(files, algo.encode, tokenizer, cfg, cfg.tokenize_fn), None, None
+    if held_files and "rewards" not in algo.needs:
+        held_out = open_dataset(held_files, algo.encode, tokenizer, cfg, cfg.tokenize_fn)
+    if held_files and cfg.reward and "classifier" not in algo.needs:
+        # --max-len may be a pretraining window, far shorter than the prompts.
+        questions = open_dataset(held_files, encode_prompt, tokenizer, replace(cfg, max_len=max(cfg.max_len, 1024)))
+
+    new = cfg.max_new_tokens if algo.encode is encode_prompt else 0
+    longest = new + max(int(dataset.lengths.max()) for dataset in (data, held_out) if dataset)
+    if (sample := min(longest, cfg.max_len + new)) > (
+        context := source.config.get("max_position_embeddings", math.inf)
+    ):
+        say(f"warning: samples of up to {sample} tokens pass the model's context of {context}.")
+    compute = choose_compute(cfg, longest, spare=new)
+    sampler = Sampler(tokenizer.size, tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
+    local = cfg.rollout == "torch"
+    engine = partial(torch_rollout, source.arch) if local else partial(server_rollout, cfg, source)
+    steps = math.ceil((cfg.epochs or 1) * steps_per_epoch(len(data.lengths), cfg.batch_size))
+    steps = steps if cfg.steps is None else cfg.steps
+    say(
+        f"{cfg.algo} on {cfg.model}: {len(data.lengths):,} examples, {steps:,} steps of {cfg.batch_size}, rate {cfg.lr:g}."
+    )
+    return Run(
+        cfg,
+        algo,
+        source,
+        compute,
+        sampler,
+        steps,
+        data,
+        held_out,
+        questions,
+        rewards,
+        partial(engine, compute, sampler),
+        teacher,
+    )
+
+
+def fingerprint(source: Source, weights: Params) -> str:
+    """Identifies a model by its contents, wherever it lies."""
+    hashed = hashlib.sha256(
+        digest([source.config, source.tokenizer.backend.get_vocab(), source.tokenizer.template]).encode()
+    )
+    for name in sorted(weights) if source.name else []:  # a fresh model is its config and the seed
+        hashed.update(weights[name].flatten().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
+
+
+def load_weights(run: Run) -> tuple[Run, State]:
+    """Add the frozen models to the run, and make the state of step 0."""
+    cfg, needs, weights = run.cfg, run.algo.needs, read_weights(run.source, run.cfg.seed)
+    identity = {
+        "algo": cfg.algo,
+        "model": fingerprint(run.source, weights),
+        "data (or its --max-len or --tokenize-fn)": [shard.info["identity"] for shard in run.data.shards],
+        "seed": cfg.seed,
+        "batch-size": cfg.batch_size,
+        "lora-rank": cfg.lora_rank,
+        "lora-targets": cfg.lora_rank and sorted(cfg.lora_targets),
+        "teacher": None,
+    }
+    # Under LoRA the base is the reference, at no cost in memory, and a server is then checked against it too.
+    refers = "reference" in needs and cfg.beta > 0 or bool(cfg.lora_rank and cfg.rollout_url)
+    start = frozen(weights, run.compute) if refers or cfg.lora_rank else {}
+    run = replace(run, base=start if cfg.lora_rank else {}, reference=Model(run.source.arch, start) if refers else None)
+    if run.teacher_source:
+        teacher = read_weights(run.teacher_source)
+        identity["teacher"] = fingerprint(run.teacher_source, teacher)
+        run = replace(run, teacher=Model(run.teacher_source.arch, frozen(teacher, run.compute)))
+    require(all(other == identity for other in gather(identity)), "the ranks differ in their model, data or flags")
+
+    params = new_adapter(weights, cfg.lora_rank, cfg.lora_targets, cfg.seed) if cfg.lora_rank else weights
+    backbone, width = {name: t for name, t in params.items() if name != "lm_head.weight"}, weights[EMBEDDING].shape[1]
+    score = {"score.weight": torch.tensor(np.random.RandomState(cfg.seed).normal(0, 0.1 / width, (1, width)))}
+    if "classifier" in needs:
+        params = backbone | {"score.weight": weights.get("score.weight", score["score.weight"])}
+    if "critic" in needs:
+        params = params | {CRITIC + name: tensor for name, tensor in (backbone | score).items()}
+    params = {name: tensor.to(run.compute.layout.device, torch.float32, copy=True) for name, tensor in params.items()}
+    count, dtype = sum(tensor.numel() for tensor in params.values()), str(run.compute.dtype).removeprefix("torch.")
+    where = f"{world_size()} x {run.compute.layout.device.type}, {dtype}" + ", compiled" * run.compute.compiled
+    say(f"Training {count:,} parameters on {where}, in {cfg.out}.")
+    return replace(run, identity=identity), new_state(params)
