@@ -7,6 +7,8 @@
 To add an algorithm, add a row to ALGORITHMS.
 """
 
+from __future__ import annotations  # the compiler cannot trace the annotations of inner functions
+
 import math
 import sys
 import time
@@ -27,7 +29,7 @@ from nanorl.distributed import add_up, add_up_, deferred_signals, gather, on_fir
 from nanorl.encoders import encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
 from nanorl.errors import one_line_errors, require
 from nanorl.evaluate import preview, score_answers
-from nanorl.experience import collect, minibatches, spread_
+from nanorl.experience import collect, minibatches, spread_, whiten_
 from nanorl.forward import (
     Outputs,
     detached,
@@ -105,10 +107,11 @@ def as_sampled(run: Run, out: Outputs, batch: Batch) -> tuple[Tensor, ...]:
 
 def record_logprobs_(run: Run, params: Params, updates: Updates) -> None:
     """The reference's log-probs, and `old`, the policy's own before any update. One update alone needs no `old`."""
-    several = len(updates) * run.cfg.passes > 1
-    for name, model in {"reference": run.reference, "old": policy(run, params) if several else None}.items():
-        for batch in chain(*updates) if model else []:
-            batch.extra[name], _ = as_sampled(run, forward(model, run.compute, batch), batch)
+    for batch in chain(*updates):
+        if run.reference:
+            batch.extra["reference"], _ = as_sampled(run, forward(run.reference, run.compute, batch), batch)
+        if len(updates) * run.cfg.passes > 1:
+            batch.extra["old"], _ = as_sampled(run, forward(policy(run, params), run.compute, batch), batch)
 
 
 def prepare_grpo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
@@ -124,7 +127,7 @@ def prepare_grpo(run: Run, params: Params, examples: list[Example], step: int) -
 def prepare_ppo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
     groups, rewards, metrics = collect(run, params, examples, step)
     spread_("reward", rewards, groups)
-    updates, moments = minibatches(run, examples, groups), torch.zeros(3, dtype=torch.float64)
+    updates = minibatches(run, examples, groups)
     record_logprobs_(run, params, updates)
     for batch in chain(*updates):
         values = scores(forward(critic(run, params), run.compute, batch))
@@ -133,12 +136,7 @@ def prepare_ppo(run: Run, params: Params, examples: list[Example], step: int) ->
         last = mask.cumsum(1) == mask.sum(1, keepdim=True)
         advantages, returns = (by_token(t, batch) for t in gae(reward * last, by_sample(values, batch), mask))
         batch.extra |= {"advantage": advantages, "value": values, "return": returns, "scored": scored}
-        moments += torch.stack([scored, advantages, advantages**2]).double().sum(1).cpu()
-    count, total, squares = sum(gather(moments.numpy()))  # to whiten over the global batch
-    mean = total / max(count, 1)
-    std = math.sqrt(max(squares / max(count, 1) - mean**2, 0) + 1e-8)
-    for batch in chain(*updates):
-        batch.extra["advantage"] = (batch.extra["advantage"] - mean) / std * batch.extra["scored"]
+    whiten_(list(chain(*updates)))
     return updates * run.cfg.passes, metrics
 
 
@@ -216,13 +214,14 @@ ALGORITHMS = {
     "pretrain": Algorithm(encode_text, prepare_rows, next_token_loss, defaults=dict(lr=5e-5, steps=30)),
     "sft": Algorithm(encode_chat, prepare_rows, next_token_loss, defaults=dict(lr=2e-5, steps=30)),
     "dpo": Algorithm(encode_pair, prepare_dpo, preference_loss, per_pair, ("reference",),
-                     dict(lr=1e-5, beta=0.15, steps=30)),
+                     dict(lr=1e-5, beta=0.15, batch_size=4, steps=30)),
     "reward": Algorithm(encode_scored_pair, prepare_rows, ranking_loss, per_pair, ("classifier",),
-                        dict(lr=5e-5, steps=60)),
+                        dict(lr=5e-5, steps=30)),
     "grpo": Algorithm(encode_prompt, prepare_grpo, policy_loss, per_token, ("rewards", "reference"),
-                      dict(lr=2e-5, beta=0.1, batch_size=4, steps=24)),
+                      dict(lr=2e-5, beta=0.1, batch_size=4, steps=18)),
     "ppo": Algorithm(encode_prompt, prepare_ppo, ppo_loss, per_token, ("rewards", "reference", "critic"),
-                     dict(lr=1e-5, beta=0.02, batch_size=4, group_size=4, passes=2, minibatches=2, max_drift=0.25, steps=20)),
+                     dict(lr=1e-5, beta=0.02, batch_size=4, group_size=4, passes=2, minibatches=2, max_drift=0.25,
+                          steps=16)),
     "distill": Algorithm(encode_chat, prepare_distill, distill_loss, per_token, ("teacher",), dict(steps=30)),
     "distill-on-policy": Algorithm(encode_prompt, prepare_on_policy, distill_loss, per_token, ("teacher",),
                                    dict(alpha=0.0, group_size=1, steps=30)),
@@ -255,8 +254,8 @@ def value_and_grad(run: Run, out: Outputs, batch: Batch, free: list[str], scale:
 
     if not free:
         return weighted_sums({})[1], {}
-    _, pullback, sums = torch.func.vjp(weighted_sums, {name: out[name] for name in free}, has_aux=True)
-    return sums, pullback(scale, retain_graph=False, create_graph=False)[0]
+    _, pullback, *aux = torch.func.vjp(weighted_sums, {name: out[name] for name in free}, has_aux=True)
+    return aux[0], pullback(scale, retain_graph=False, create_graph=False)[0]
 
 
 def micro_step_(run: Run, params: Params, batch: Batch, scale: float) -> Terms:
@@ -299,13 +298,13 @@ def gradient_(run: Run, state: State, batches: list[Batch], total: float, flat: 
 
 def step_(run: Run, state: State, flat: Tensor) -> dict:
     """One step. All ranks see the same means, so all take the same branches."""
-    cfg, started, first, applied = run.cfg, time.perf_counter(), {}, state.updates
+    cfg, started, applied = run.cfg, time.perf_counter(), state.updates
     rates = (cfg.lr, cfg.lr if cfg.critic_lr is None else cfg.critic_lr)
     lr, critic_lr = (cosine_lr(state.step, rate, run.steps, cfg.warmup) for rate in rates)
     examples = take(run.data, batch_numbers(len(run.data.lengths), cfg.batch_size, cfg.seed, state.step))
     with torch.no_grad():
         updates, metrics = run.algo.prepare(run, state.params, examples, state.step)
-    finite = True
+    first, finite = dict[str, float](), True
     for batches in updates:
         if not (total := total_weight(run, batches)):
             continue

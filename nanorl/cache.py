@@ -137,5 +137,5 @@ def chunks(path: str, bar: tqdm) -> Iterator[list[tuple[str, dict]]]:
             bar.update(total)
             yield chunk
             chunk, total = [], 0
-    bar.update(bar.total - bar.n)
+    bar.update(os.path.getsize(path) - bar.n)
     yield chunk

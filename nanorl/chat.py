@@ -26,7 +26,7 @@ def any_of(*markers: str) -> re.Pattern:
 def hide(value: Any, markers: re.Pattern) -> Any:
     """`value` with the markers in all its strings defaced. Lengths stay, so offsets hold for the true text too."""
     if isinstance(value, str):
-        return markers.sub(lambda match: HIDDEN + match[0][1:], value)
+        return markers.sub(lambda match: HIDDEN + hide(match[0][1:], markers), value)
     if isinstance(value, dict):
         return {hide(key, markers): hide(item, markers) for key, item in value.items()}
     return [hide(item, markers) for item in value] if isinstance(value, list) else value
@@ -49,8 +49,7 @@ def tokenize(tokenizer: Tokenizer, text: str, hidden: str, add_bos: bool = False
 def text_ids(tokenizer: Tokenizer, text: str) -> np.ndarray:
     """A document: BOS if the tokenizer adds one, the text, and EOS."""
     ids, _ = tokenize(tokenizer, text, hide(text, any_of(*tokenizer.special)), add_bos=True)
-    eos = tokenizer.backend.token_to_id(tokenizer.named["eos_token"])
-    return ids if ids[-1] == eos else np.append(ids, eos)
+    return ids if tokenizer.eos in ids[-1:] else np.append(ids, tokenizer.eos)
 
 
 def render_hidden(tokenizer: Tokenizer, messages: list[dict], tools: list | None, generate: bool) -> tuple[str, str]:

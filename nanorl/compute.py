@@ -1,5 +1,7 @@
 """How tensors are computed: on what device, in what type, in batches of what shape, and whether compiled."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -39,6 +41,14 @@ def choose_compute(cfg: Hardware, longest: int = 0, spare: int = 0) -> Compute:
     return Compute(
         Layout(tokens, -(-width // 16) * 16, compiled, device), dtype, compiled, cfg.recompute, cfg.decode_rows
     )
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system at once, and each step on the CPU would pay to fault them in again."""
+    if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available():
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
 
 
 def frozen(params: Params, compute: Compute) -> Params:

@@ -243,12 +243,12 @@ def parse_config(args: list[str], algorithms: dict[str, dict]) -> Config:
     require(first.algo in algorithms, f"--algo {first.algo} is unknown; choose from {', '.join(algorithms)}")
     defaults = dict(algorithms[first.algo])
     defaults["lr"] = defaults.get("lr", Config.lr) * (10 if first.lora_rank else 1)
-    if first.model == "tiny" or first.shape is not None:
+    if fresh := first.model == "tiny" or first.shape is not None:
         defaults |= {"model": "tiny", "lr": 1e-3}
     if first.data or first.epochs:
         defaults.pop("steps", None)  # the table's are for the built-in task
     if not first.data:
-        defaults |= {"reward": ("task",), "max_new_tokens": 32}
+        defaults |= {"reward": ("task",), "max_new_tokens": 32 if fresh else 20}
     cfg = parse_groups(from_file + args, defaults)
     check(cfg)
     return cfg

@@ -92,7 +92,7 @@ def add_up_(flat: Tensor) -> None:
 
 
 def together(work: Callable[[], T]) -> T:
-    """Do `work`, which must not talk to other ranks. If it fails on any rank it fails on all, so none is left waiting."""
+    """Do `work`, which must not talk to other ranks. If it fails on one it fails on all, so none is left waiting."""
     failure = None
     try:
         result = work()

@@ -28,9 +28,10 @@ def require(condition: object, message: str) -> None:
 @contextmanager
 def blame(source: object, *kinds: type[Exception]) -> Iterator[None]:
     """Put `source`, such as a file and line, in front of a UserError or an error of one of `kinds`."""
+    caught: tuple[type[Exception], ...] = (UserError, *kinds)
     try:
         yield
-    except (UserError, *kinds) as error:
+    except caught as error:
         cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         raise UserError(f"{source}: {cause}") from error
 

@@ -34,7 +34,8 @@ def score_answers(
     for (record,) in groups[:4]:
         say(f"  {record['asked'][:200]!r} -> {record['reply'][:200]!r}  {record['rewards']}")
     metrics = summarise(groups)
-    return metrics | {"accuracy": metrics[f"reward/{name}"] for name in CHECKERS if f"reward/{name}" in metrics}
+    checker = next((name for name in CHECKERS if name in rewards), None)
+    return metrics | ({"accuracy": metrics[f"reward/{checker}"]} if checker else {})
 
 
 def preview(run: Run) -> None:
@@ -46,6 +47,5 @@ def preview(run: Run) -> None:
             texts = [(decode(run.source.tokenizer, (id for id, _ in span)), trained) for trained, span in spans]
             say("".join(f"⟦{text}⟧" if trained else text for text, trained in texts) + "\n" + "-" * 40)
     low, median, high, most = np.percentile(lengths, [0, 50, 95, 100])
-    say(
-        f"⟦Trained tokens⟧ are marked. Tokens an example: min {low:.0f}, median {median:.0f}, 95% {high:.0f}, max {most:.0f}."
-    )
+    say("⟦Trained tokens⟧ are marked.")
+    say(f"Tokens an example: min {low:.0f}, median {median:.0f}, 95% {high:.0f}, max {most:.0f}.")

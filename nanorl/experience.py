@@ -1,5 +1,6 @@
 """Sampling replies to prompts and scoring them: where each on-policy step starts."""
 
+import math
 from dataclasses import replace
 from statistics import fmean
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nanorl.data import Example
-from nanorl.distributed import gather, together
+from nanorl.distributed import add_up, gather, together
 from nanorl.lora import merge
 from nanorl.model import Params
 from nanorl.optim import split_critic
@@ -94,3 +95,17 @@ def minibatches(
     for (number, skip), rows in kinds.items():
         updates[number] += [replace(batch, backward=not skip) for batch in pack(rows, run.compute.layout)]
     return updates
+
+
+def whiten_(batches: list[Batch]) -> None:
+    """Give the advantages of the scored tokens mean 0 and variance 1, over all ranks."""
+    moments = [
+        {"count": batch.extra["scored"].sum(), "sum": a.sum(), "squares": a.square().sum()}
+        for batch in batches
+        for a in [batch.extra["advantage"].double()]
+    ]
+    sums = add_up(moments)
+    mean, mean_square = (sums[name] / max(sums["count"], 1) for name in ("sum", "squares"))
+    std = math.sqrt(max(mean_square - mean**2, 0) + 1e-8)
+    for batch in batches:
+        batch.extra["advantage"] = (batch.extra["advantage"] - mean) / std * batch.extra["scored"]

@@ -1,5 +1,7 @@
 """A model run on a packed batch, in two parts: the blocks, and the head at the trained tokens alone."""
 
+from __future__ import annotations  # the compiler cannot trace the annotations of inner functions
+
 import math
 from collections.abc import Callable
 from functools import partial

@@ -1,12 +1,14 @@
 """Hugging Face folders: find one, check that we compute what its config describes, read it, and write one."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors.torch import load_file, save_file
 
 from nanorl.errors import blame, require
@@ -45,6 +47,8 @@ def locate(name: str, patterns: list[str]) -> Path:
     """A local folder, a run's exported model, or the files of a Hub repository that match `patterns`."""
     if Path(name).is_dir():
         return Path(name, "model") if Path(name, "model", "config.json").exists() else Path(name)
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     with blame(f"{name} is not a folder, and could not be fetched from the Hugging Face Hub", Exception):
         return Path(snapshot_download(name, allow_patterns=patterns))
 
@@ -57,7 +61,7 @@ def open_source(name: str) -> Source:
         tensor_shapes(config)
     generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
     stops = [
-        id for part in (generation, config) for id in np.ravel(part.get("eos_token_id")).tolist() if id is not None
+        id for part in (generation, config) for id in np.ravel(part.get("eos_token_id", [])).tolist() if id is not None
     ]
     tokenizer = replace(read_tokenizer(folder), extra_stops=tuple(stops), pad=config.get("pad_token_id"))
     require(tokenizer.size <= config["vocab_size"], f"{name}: the tokenizer has more tokens than the model")
@@ -165,7 +169,7 @@ def read_weights(source: Source, seed: int = 0) -> Params:
             else torch.full(shape, 0.0 if name.endswith("bias") else 1.0)
             for name, shape in shapes.items()
         }
-    folder, params = locate(source.name, ["model*.safetensors", "model.safetensors.index.json"]), {}
+    folder, params = locate(source.name, ["model*.safetensors", "model.safetensors.index.json"]), Params()
     sharded = not (folder / "model.safetensors").exists() and (folder / "model.safetensors.index.json").exists()
     index = read_json(folder / "model.safetensors.index.json")["weight_map"] if sharded else {"": "model.safetensors"}
     for file in set(index.values()):

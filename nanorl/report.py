@@ -6,7 +6,8 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -17,15 +18,25 @@ from nanorl.errors import blame
 from nanorl.optim import State
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
-SHOWN = ["reward", "kl", "reply_length", "cut_off", "flat_groups", "entropy", "rollout_gap", "loss", "accuracy", "grad_norm", "lr", "seconds"]
-WARNINGS = {
-    "flat_groups": (
-        0.999,
-        "no group has signal: all replies to a prompt got the same reward. If that lasts, nothing is "
-        "learned: check the reward against samples.jsonl, or raise --group-size or --temperature.",
-    ),
-    "cut_off": (0.5, "most replies were cut off before they ended. Raise --max-new-tokens."),
-}
+SHOWN = [
+    "reward",
+    "kl",
+    "reply_length",
+    "cut_off",
+    "flat_groups",
+    "entropy",
+    "rollout_gap",
+    "loss",
+    "accuracy",
+    "grad_norm",
+    "lr",
+    "seconds",
+]
+NO_SIGNAL = (
+    "no group has signal: a prompt's replies all get the same reward, so nothing is learned. Unless the task is "
+    "solved, check the reward against samples.jsonl, or raise --group-size or --temperature."
+)
+WARNINGS = {"flat_groups": (0.999, NO_SIGNAL), "cut_off": (0.5, "most replies are cut off. Raise --max-new-tokens.")}
 
 
 def printable(text: str) -> str:
@@ -58,7 +69,7 @@ def next_commands(cfg: Config, classifier: bool) -> str:
 
 def rewind(path: Path, step: int) -> None:
     """Cut a log back to the end of `step`. What follows, torn or whole, is about to be done again."""
-    with path.open("rb+") as file:
+    with suppress(FileNotFoundError), path.open("rb+") as file:
         size = 0
         for line in file:
             if not (step and line.endswith(b"\n") and line.startswith(b"{") and json.loads(line)["step"] <= step):
@@ -77,8 +88,9 @@ def append(path: Path, step: int, records: list[dict]) -> None:
 @contextmanager
 def reporter(cfg: Config, state: State, total: int) -> Iterator[Callable[[dict], None]]:
     """Gives `report(metrics)`, which all ranks call after a step. A terminal gets a bar, a file gets a line a step."""
-    out, warned, tracker = Path(f"{cfg.out}"), set(), None
-    on_first_rank(lambda: [rewind(out / name, state.step) for name in LOGS if (out / name).exists()])
+    out, streaks, warned, tracker = Path(f"{cfg.out}"), dict.fromkeys(WARNINGS, 0), set[str](), None
+    for log in LOGS:
+        on_first_rank(partial(rewind, out / log, state.step))
 
     def write(metrics: dict) -> None:
         if samples := metrics.pop("samples", None):
@@ -92,7 +104,8 @@ def reporter(cfg: Config, state: State, total: int) -> Iterator[Callable[[dict],
             bar.set_postfix_str(summary(metrics, SHOWN), refresh=False)
             bar.update()
         for name, (limit, warning) in WARNINGS.items():
-            if metrics.get(name, 0) > limit and name not in warned:
+            streaks[name] = streaks[name] + 1 if metrics.get(name, 0) > limit else 0
+            if streaks[name] >= min(3, max(state.step, 1)) and name not in warned:  # later on, once is chance
                 warned.add(name)
                 say(f"warning: at step {state.step}, {warning}")
 

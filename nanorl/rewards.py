@@ -23,16 +23,20 @@ from nanorl.tasks import task_reward
 from nanorl.tokenizer import Tokenizer
 
 Reward = Callable[[list[str], list[dict]], list[float | None]]  # the same over many completions and their rows
-NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/[1-9]\d*)?"
 CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 
 
 def final_number(text: str) -> Decimal | None:
     """The first number after the last `####` or `\\boxed{`, or else the text's last number."""
     text = re.sub(r"\{,}|,\\!", ",", text).replace("\\$", "$").replace("\u2212", "-")
+    text = re.sub(r"\\[dt]?frac\{(-?\d+)}\{(\d+)}", r"\1/\2", text)
     *marked, rest = re.split(r"####(?= *[-$\d.])|\\boxed\{", text)
     numbers = re.findall(NUMBER, rest, re.ASCII)
-    return Decimal(re.sub("[$,]", "", numbers[0 if marked else -1])) if numbers else None
+    if not numbers:
+        return None
+    top, _, bottom = re.sub("[$,]", "", numbers[0 if marked else -1]).partition("/")
+    return Decimal(top) / Decimal(bottom or 1)
 
 
 def number_reward(completion: str, row: dict) -> float:

@@ -1,6 +1,6 @@
 """Generation in torch: each prompt is read once for its whole group, then all replies grow together.
 
-An engine is any function like `torch_rollout` with its first three arguments bound: (params, prompts, uniform) -> replies.
+An engine is a function (params, prompts, uniform) -> replies, such as `torch_rollout` with its other arguments bound.
 B is the number of replies being decoded, S the length of the cache and T the most new tokens.
 """
 
@@ -95,12 +95,15 @@ def pick(model: Model, sampler: Sampler, x: Tensor, uniform: Tensor) -> tuple[Te
 
 def repeat(step_: Callable[[], None], graph: bool) -> Iterator[None]:
     """Run `step_` once for each item taken. As a CUDA graph, its hundreds of kernels cost one launch."""
-    yield step_()
+    step_()
+    yield
     if graph:
         with torch.cuda.graph(recording := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
             step_()
+        step_ = recording.replay
     while True:
-        yield recording.replay() if graph else step_()
+        step_()
+        yield
 
 
 @torch.no_grad()

@@ -87,7 +87,7 @@ def as_message(raw: Any) -> dict:
     if raw.get("tools"):
         message["tools"] = raw["tools"]
     for call in as_json(raw.get("tool_calls") or [], "tool_calls") or []:
-        function = call.get("function", call) if isinstance(call, dict) else None
+        function = call.get("function", call) if isinstance(call, dict) else {}
         require(isinstance(function, dict) and function.get("name"), "tool_calls must be a list of calls with names")
         named = {"name": function["name"], "arguments": as_json(function.get("arguments") or {}, "arguments")}
         message.setdefault("tool_calls", []).append({"type": "function", "function": named})

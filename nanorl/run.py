@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanorl.compute import Compute, choose_compute, frozen
+from nanorl.compute import Compute, choose_compute, frozen, keep_freed_memory
 from nanorl.config import Config
 from nanorl.data import Dataset, open_dataset, steps_per_epoch
 from nanorl.distributed import gather, world_size
@@ -123,9 +123,7 @@ def plan(cfg: Config, algo: Algorithm) -> Run:
     engine = partial(torch_rollout, source.arch) if local else partial(server_rollout, cfg, source)
     steps = math.ceil((cfg.epochs or 1) * steps_per_epoch(len(data.lengths), cfg.batch_size))
     steps = steps if cfg.steps is None else cfg.steps
-    say(
-        f"{cfg.algo} on {cfg.model}: {len(data.lengths):,} examples, {steps:,} steps of {cfg.batch_size}, rate {cfg.lr:g}."
-    )
+    say(f"{cfg.algo} on {cfg.model}: {len(data.lengths):,} examples, {steps:,} steps of {cfg.batch_size}.")
     return Run(
         cfg,
         algo,
@@ -183,6 +181,7 @@ def load_weights(run: Run) -> tuple[Run, State]:
     if "critic" in needs:
         params = params | {CRITIC + name: tensor for name, tensor in (backbone | score).items()}
     params = {name: tensor.to(run.compute.layout.device, torch.float32, copy=True) for name, tensor in params.items()}
+    keep_freed_memory()
     count, dtype = sum(tensor.numel() for tensor in params.values()), str(run.compute.dtype).removeprefix("torch.")
     where = f"{world_size()} x {run.compute.layout.device.type}, {dtype}" + ", compiled" * run.compute.compiled
     say(f"Training {count:,} parameters on {where}, in {cfg.out}.")

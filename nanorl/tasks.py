@@ -8,19 +8,22 @@ from pathlib import Path
 from nanorl.errors import require
 from nanorl.files import build_once, digest
 
-WORDS = ["apple", "bread", "chair", "cloud", "dance", "eagle", "field", "glass", "horse", "house", "lemon", "money", "music", "night", "ocean", "paper", "plant", "queen", "river", "smile", "snow", "star", "stone", "sugar", "table", "tiger", "train", "water", "wheel", "window"]
+WORDS = "apple bread chair cloud dance eagle field glass horse house lemon money music night ocean".split()
+WORDS += "paper plant queen river smile snow star stone sugar table tiger train water wheel window".split()
 TRAINING_ROWS, HELD_OUT_ROWS = 4000, 100
 
 
 def task_rows(count: int, seed: int = 0) -> list[dict]:
-    """Rows with different lists. Each has the keys of a text, a chat, a pair and a prompt, so it serves any algorithm."""
+    """Rows with different lists. Each is a text, a chat, a pair and a prompt at once, to serve any algorithm."""
     rng, rows = random.Random(seed), dict[str, dict]()
     while len(rows) < count:
         words, which = rng.sample(WORDS, 4), ("first", "last")[len(rows) % 2]
         answer = words[0 if which == "first" else -1]
-        wrong = rng.choice([word for word in words if word != answer])
+        count_named = rng.randint(2, 4)
+        several = " ".join(words[:count_named] if which == "first" else words[-count_named:])
+        wrong = rng.choice([several, several, rng.choice([word for word in words if word != answer])])
         question = f"What is the {which} word in this list: {' '.join(words)}?"
-        chosen, rejected = (f'The {which} word is "{word}".' for word in (answer, wrong))
+        chosen, rejected = (f'The {which} word is "{word}."' for word in (answer, wrong))
         prompt = [{"role": "system", "content": ""}, {"role": "user", "content": question}]
         row = dict(text=f"{question}\n{chosen}", prompt=prompt, completion=chosen, chosen=chosen, rejected=rejected)
         rows.setdefault(" ".join(words), row | dict(words=words, answer=answer))

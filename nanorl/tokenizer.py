@@ -61,6 +61,14 @@ class Tokenizer:
         return {name: text for name, text in texts.items() if isinstance(text, str)}
 
     @cached_property
+    def eos(self) -> int:
+        """The id that ends a document."""
+        require(
+            self.named.get("eos_token") in self.special, "tokenizer_config.json names no special token as eos_token"
+        )
+        return self.special[self.named["eos_token"]]
+
+    @cached_property
     def jinja(self) -> Template:
         """The template is a stranger's code, so it runs in the sandbox, with the helpers that transformers gives it."""
         env = ImmutableSandboxedEnvironment(
@@ -86,8 +94,8 @@ class Tokenizer:
     @cached_property
     def stops(self) -> tuple[int, ...]:
         """The ids that end a reply."""
-        ends = [self.backend.token_to_id(token) for token in (self.turn_markers[1], self.named["eos_token"])]
-        return tuple(dict.fromkeys(id for id in [*ends, *self.extra_stops] if id is not None and id < self.size))
+        ids = [self.special[self.turn_markers[1]], self.eos, *self.extra_stops]
+        return tuple(dict.fromkeys(id for id in ids if id < self.size))
 
 
 def render(tokenizer: Tokenizer, messages: list[dict], tools: list | None = None, generate: bool = False) -> str:
@@ -108,7 +116,6 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     config: dict[str, Any] = {}
     for path in filter(Path.exists, [folder / "special_tokens_map.json", folder / "tokenizer_config.json"]):
         config |= read_json(path)
-    require(config.get("eos_token"), f"{folder}: tokenizer_config.json names no eos_token")
     template, note = config.pop("chat_template", None), ""
     if (folder / "chat_template.jinja").exists():
         template = (folder / "chat_template.jinja").read_text("utf-8-sig")
@@ -129,7 +136,10 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
 
 
 def train_tokenizer(texts: Iterable[str] = (), size: int = 0) -> Tokenizer:
-    """Byte-level BPE with ChatML's and the think markers; with no text, plain bytes. Sennrich 2015, arXiv:1508.07909."""
+    """Byte-level BPE with ChatML's and the think markers; with no text, plain bytes.
+
+    Sennrich et al. 2015, arXiv:1508.07909.
+    """
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     special, markers = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], ["<think>", "</think>"]

@@ -1,0 +1,7 @@
+# For LoRA, add --lora-rank 16 --lr 1e-4.
+algo: sft
+model: runs/minimind/pretrain/model
+data: dataset/sft.jsonl # {"conversations": [...]}, with reasoning_content, tools and tool_calls where present
+batch-size: 16
+lr: 1e-5
+out: runs/minimind/sft

@@ -1,0 +1,8 @@
+# style judges form alone. minimind adds a reward model: --reward style FOLDER.
+algo: grpo
+model: runs/minimind/dpo/model
+data: dataset/rlaif.jsonl # {"conversations": [...]}; the last assistant message is a placeholder, and is dropped
+reward: style
+max-new-tokens: 1024
+lr: 3e-7
+out: runs/minimind/grpo

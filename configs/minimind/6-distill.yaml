@@ -1,0 +1,7 @@
+algo: distill
+model: runs/minimind/student/model
+teacher: runs/minimind/grpo/model
+data: dataset/sft.jsonl
+batch-size: 32
+lr: 5e-6
+out: runs/minimind/distill

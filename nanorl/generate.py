@@ -1,0 +1,88 @@
+"""Talk to a model, or score it on data: python -m nanorl.generate --model runs/NAME --prompt "Hello"."""
+
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from tokenizers.decoders import DecodeStream
+
+from nanorl.chat import chat_ids
+from nanorl.compute import Compute, choose_compute, frozen
+from nanorl.config import Config, check, parse_flags
+from nanorl.data import open_dataset
+from nanorl.encoders import encode_prompt
+from nanorl.errors import one_line_errors, require
+from nanorl.evaluate import score_answers
+from nanorl.hf import is_classifier, open_source, read_weights
+from nanorl.model import Model
+from nanorl.report import printable, say, summary
+from nanorl.rewards import load_rewards
+from nanorl.rollout import Sampler, decode
+from nanorl.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Flags:
+    """With --prompt, one answer. With --data, a score. With neither, a chat, which Ctrl-D ends."""
+
+    model: str = Config.model
+    """A Hub id, a model's folder or a run's folder."""
+    prompt: str | None = None
+    system: str | None = None
+    """A system message. By default, the chat template's own."""
+    data: tuple[str, ...] = ()
+    """Files of prompts, which are answered greedily."""
+    reward: tuple[str, ...] = ("number",)
+    """What scores those answers, as in training."""
+    max_new_tokens: int = Config.max_new_tokens
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    decode_rows: int = 64
+    """Prompts of --data that are answered at once."""
+
+
+def stream_reply(model: Model, tokenizer: Tokenizer, compute: Compute, flags: Flags, messages: list[dict]) -> str:
+    """Print the reply as it grows, and return it."""
+    sampler = Sampler(tokenizer.size, tokenizer.stops, flags.temperature, flags.top_k, flags.top_p)
+    uniform = torch.rand(
+        1, 1, flags.max_new_tokens, generator=torch.Generator().manual_seed(flags.seed + len(messages))
+    )
+    stream, text = DecodeStream(skip_special_tokens=False), ""
+    for ids, _ in decode(model, compute, sampler, [chat_ids(tokenizer, messages, generate=True)], uniform):
+        if (token := int(ids[0, -1])) in sampler.stops:
+            break
+        text += (piece := stream.step(tokenizer.backend, token) or "")
+        print(printable(piece), end="", flush=True)
+    print()
+    return text
+
+
+def main(args: list[str]) -> None:
+    flags = parse_flags(Flags, args)
+    check(cfg := Config(**{name: value for name, value in vars(flags).items() if hasattr(Config, name)}, compile="off"))
+    require(not flags.data or flags.prompt is flags.system is None, "--data does not go with --prompt or --system")
+    source, compute = open_source(flags.model), choose_compute(cfg)
+    require(not is_classifier(source.config), f"{flags.model} is a reward model, which writes no text")
+    model, tokenizer = Model(source.arch, frozen(read_weights(source), compute)), source.tokenizer
+    if tokenizer.note:
+        print(tokenizer.note, file=sys.stderr)
+    if flags.data:
+        rewards, questions = (
+            load_rewards(flags.reward, compute),
+            open_dataset(flags.data, encode_prompt, tokenizer, cfg),
+        )
+        metrics = score_answers(model, tokenizer, compute, questions, rewards, flags.max_new_tokens)
+        return say(f"{len(questions.lengths)} prompts:  {summary(metrics, sorted(metrics))}")
+    messages = [] if flags.system is None else [{"role": "system", "content": flags.system}]
+    with suppress(EOFError):
+        for text in iter(lambda: input("> "), None) if flags.prompt is None else [flags.prompt]:
+            messages.append({"role": "user", "content": text})
+            messages.append({"role": "assistant", "content": stream_reply(model, tokenizer, compute, flags, messages)})
+
+
+if __name__ == "__main__":
+    with one_line_errors():
+        main(sys.argv[1:])

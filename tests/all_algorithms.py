@@ -1,0 +1,23 @@
+"""Run under torchrun by test_ranks.py: many runs in one launch, which is far quicker than a launch for each."""
+
+import json
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+import train
+from nanorl.distributed import process_group, rank
+
+
+def save(run, state, real=train.save):
+    real(run, state)
+    save_file(state.params, f"{run.cfg.out}/rank-{rank()}.safetensors")
+
+
+if __name__ == "__main__":
+    train.process_group, train.save = nullcontext, save
+    with process_group():
+        for args in json.loads(Path(sys.argv[1]).read_text()):
+            train.main(args)

@@ -1,0 +1,106 @@
+"""nanorl beside TRL and transformers, on the same model, data and precision. docs/speed.md has the method and results.
+
+python tests/bench/compare.py --gsm8k train.jsonl [--only sft dpo] [--steps 4]
+"""
+
+import json
+import math
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import tyro
+from sides import CUDA, now
+from workloads import build
+
+from nanorl.hf import count_experts, open_source, tensor_shapes
+
+USUAL = (
+    "sft",
+    "dpo",
+    "grpo",
+    "decode",
+    "decode-unequal",
+    "ppo",
+    "distill",
+    "moe",
+    "scale-1",
+    "scale-batch",
+    "scale-length",
+)
+
+
+def ceiling():
+    """Operations a second of a large matrix product, at its best."""
+    size, times = 8192 if CUDA else 2048, []
+    x = torch.randn(size, size, device="cuda" if CUDA else "cpu", dtype=torch.bfloat16 if CUDA else torch.float32)
+    y = torch.empty_like(x)
+    for _ in range(20):
+        start = now()
+        torch.mm(x, x, out=y)
+        times.append(now() - start)
+    return 2 * size**3 / min(times)
+
+
+def active_weights(model):
+    config = open_source(model).config
+    share = config.get("num_experts_per_tok", 0) / (count_experts(config) or 1)
+    return sum(
+        math.prod(shape) * (share if ".experts." in name else 1) for name, shape in tensor_shapes(config).items()
+    )
+
+
+def measure(work, side, options, steps):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "job.json").write_text(json.dumps(vars(work) | dict(side=side, options=options, steps=steps)))
+        command, start = [sys.executable, Path(__file__).resolve().with_name("sides.py"), "job.json"], time.time()
+        process = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if process.returncode:
+            print(f"{side} with {options} failed: {process.stderr[-600:]}", file=sys.stderr)
+            return None
+        result = json.loads(Path(folder, "result.json").read_text())
+    seconds = np.diff([start, *(step["time"] for step in result["steps"])])
+    rates, warm = [step["tokens"] for step in result["steps"]] / seconds, slice(min(1, steps - 1), None)
+    figures = dict(seconds=np.median(seconds[warm]), rate=np.median(rates[warm]), first=seconds[0], peak=result["peak"])
+    return figures | dict(side=side, options=options, loss=result["steps"][0]["loss"])
+
+
+def main(gsm8k: Path | None = None, only: tuple[str, ...] = USUAL, steps: int = 12 if CUDA else 4):
+    """On the CPU, `gsm8k` is GSM8K's train.jsonl. `only` also takes lora-long."""
+    best, problems = ceiling(), []
+    print(torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} CPU threads", torch.__version__)
+    print(f"Matrix products reach {best / 1e9:,.0f} GFLOP/s.\n")
+    print("| Workload | Side | s/step | Tokens/s | Of ceiling | Peak GiB | To first step, s | First loss | Speed-up |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in only:
+            work = build(name, Path(scratch), gsm8k)
+            ours = measure(work, "nanorl", {}, steps) or sys.exit(1)
+            peers = [result for options in work.peers if (result := measure(work, "peer", options, steps))]
+            peer = max(peers, key=lambda result: result["rate"], default=None)
+            for row in [ours, *peers]:
+                share = row["rate"] * work.operations * active_weights(work.model) / best
+                side = f"{row['side']} {' '.join(f'{k}={v}' for k, v in row['options'].items())}".strip()
+                loss = f"{row['loss']:.4f}" if work.kind in ("sft", "dpo", "distill") else ""
+                gain = f"{ours['rate'] / peer['rate']:.2f}x" if peer and row is ours else ""
+                cells = [
+                    name,
+                    side,
+                    f"{row['seconds']:.3g}",
+                    f"{row['rate']:,.0f}",
+                    f"{share:.0%}",
+                    f"{row['peak'] / 2**30:.1f}",
+                ]
+                print("| " + " | ".join([*cells, f"{row['first']:.0f}", loss, gain]) + " |", flush=True)
+                # The two sides sample different replies, so RL's losses are compared in the tests, on shared ones.
+                if loss and abs(row["loss"] - ours["loss"]) > (2e-2 if CUDA else 1e-3):
+                    problems.append(f"{name}: the first losses differ")
+    sys.exit("\n".join(problems) or None)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

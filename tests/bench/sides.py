@@ -1,0 +1,132 @@
+"""One side of one workload, in a process of its own: sides.py JOB.json. Each side imports only what it uses."""
+
+import json
+import random
+import resource
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+CUDA = torch.cuda.is_available()
+RATE = 1e-6
+
+
+def now():
+    if CUDA:
+        torch.cuda.synchronize()
+    return time.time()
+
+
+def noise(completion, row):
+    return random.random()
+
+
+def nanorl_side(job):
+    """Yields (loss, real tokens) after each step."""
+    import train
+    from nanorl import rollout
+
+    Path("data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in job.rows))
+    flags = f"--model {job.model} --data data.jsonl --cache-dir cache --batch-size {len(job.rows)} --steps {job.steps}"
+    flags += f" --lr {RATE} --balance 0 --algo {job.kind.replace('decode', 'grpo')} {job.flags}"
+    if job.kind in ("grpo", "ppo", "decode"):
+        flags += f" --beta 0.04 --group-size {job.group} --max-new-tokens {job.new} --reward {__file__}:noise"
+    cfg = train.parse_config(flags.split(), {name: row.defaults for name, row in train.ALGORITHMS.items()})
+    run = train.plan(cfg, train.ALGORITHMS[cfg.algo])
+    if job.kind == "decode":
+        from nanorl.compute import frozen, keep_freed_memory
+        from nanorl.hf import read_weights
+
+        params, vocab = frozen(read_weights(run.source), run.compute), run.sampler.vocab
+        keep_freed_memory()
+        stops = tuple(range(0, vocab, job.stop_every)) if job.stop_every else run.sampler.stops
+        prompts = [example.samples[0].ids for example in train.take(run.data, train.np.arange(len(job.rows)))]
+        for _ in range(job.steps):
+            sampler, uniform = rollout.Sampler(vocab, stops, 0.8), torch.rand(len(prompts), job.group, job.new)
+            groups = rollout.torch_rollout(run.source.arch, run.compute, sampler, params, prompts, uniform)
+            yield None, sum(len(reply.ids) for group in groups for reply in group)
+        return
+    run, state = train.load_weights(run)
+    flat = torch.zeros(sum(tensor.numel() for tensor in state.params.values()), device=run.compute.layout.device)
+    for _ in range(job.steps):
+        metrics = train.step_(run, state, flat)
+        yield metrics["loss"], metrics["tokens"]
+
+
+def peer_side(job, record):
+    import transformers
+
+    if CUDA:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(job.model, padding_side="left")
+    chats = [[{"role": "user", "content": row["prompt"]}] for row in job.rows]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    if job.kind == "decode":
+        dtype, device = (torch.bfloat16, "cuda") if CUDA else (torch.float32, "cpu")
+        model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype).to(device)
+        stops = list(range(0, len(tokenizer), job.stop_every)) if job.stop_every else [tokenizer.eos_token_id]
+        inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(device)
+        options = dict(do_sample=True, temperature=0.8, top_k=0, num_return_sequences=job.group, eos_token_id=stops)
+        for _ in range(job.steps):
+            ids = model.generate(**inputs, max_new_tokens=job.new, **options, **job.options)
+            ended = torch.isin(ids[:, inputs["input_ids"].shape[1] :], torch.tensor(stops, device=device)).long()
+            record(None, int((ended.cumsum(1) - ended == 0).sum()))
+        return
+
+    import trl
+    from datasets import Dataset
+
+    class Record(transformers.TrainerCallback):
+        seen = 0
+
+        def on_log(self, args, state, control, logs, **_):
+            if "loss" in logs:
+                record(logs["loss"], logs["num_tokens"] - self.seen)
+                self.seen = logs["num_tokens"]
+
+    args = dict(
+        output_dir="peer", max_steps=job.steps, learning_rate=RATE, logging_steps=1, save_strategy="no", report_to=[]
+    )
+    args |= dict(bf16=CUDA, use_cpu=not CUDA, gradient_checkpointing=False, model_init_kwargs={"dtype": "float32"})
+    args |= dict(per_device_train_batch_size=len(job.rows)) | job.options
+    common = dict(model=job.model, processing_class=tokenizer, callbacks=[Record()])
+    if job.kind == "sft":
+        answers = tokenizer([row["completion"] + tokenizer.eos_token for row in job.rows])["input_ids"]
+        rows = [
+            dict(input_ids=p + a, labels=[-100] * len(p) + a) for p, a in zip(tokenizer(prompts)["input_ids"], answers)
+        ]
+        config = trl.SFTConfig(max_length=None, router_aux_loss_coef=0.0, **args)
+        trl.SFTTrainer(args=config, train_dataset=Dataset.from_list(rows), **common).train()
+    data = Dataset.from_list([row | {"prompt": prompt} for row, prompt in zip(job.rows, prompts)])
+    if job.kind == "dpo":
+        trl.DPOTrainer(args=trl.DPOConfig(beta=0.15, **args), train_dataset=data, **common).train()
+    if job.kind == "grpo":
+        micro = min(len(job.rows) * job.group, 32)
+        args |= dict(per_device_train_batch_size=micro, gradient_accumulation_steps=len(job.rows) * job.group // micro)
+        config = trl.GRPOConfig(
+            beta=0.04, temperature=0.8, num_generations=job.group, max_completion_length=job.new, **args
+        )
+
+        def reward(completions, **_):
+            return [random.random() for _ in completions]
+
+        trl.GRPOTrainer(reward_funcs=reward, args=config, train_dataset=data, **common).train()
+
+
+if __name__ == "__main__":
+    job, steps = SimpleNamespace(**json.loads(Path(sys.argv[1]).read_text())), []
+    torch.manual_seed(0)
+
+    def record(loss, tokens):
+        steps.append(dict(time=now(), loss=loss, tokens=tokens))
+
+    if job.side == "nanorl":
+        for result in nanorl_side(job):
+            record(*result)
+    else:
+        peer_side(job, record)
+    peak = torch.cuda.max_memory_allocated() if CUDA else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    Path("result.json").write_text(json.dumps(dict(steps=steps, peak=peak)))

@@ -1,0 +1,109 @@
+"""The benchmark's models and data. A workload is one batch, repeated, so each step is the same work on both sides."""
+
+import json
+import random
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import tokenizers
+import torch
+
+from nanorl.hf import fresh_source, open_source, read_weights, write_model
+from nanorl.tokenizer import train_tokenizer
+
+CUDA = torch.cuda.is_available()
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN = dict(model_type="qwen2", hidden_size=896, num_hidden_layers=24, num_attention_heads=14, num_key_value_heads=2)
+QWEN |= dict(intermediate_size=4864, vocab_size=151936)
+MOE = dict(hidden_size=768, num_hidden_layers=8, num_attention_heads=8, num_key_value_heads=4, intermediate_size=2432)
+MOE |= dict(vocab_size=6400, num_experts=4)
+
+
+@dataclass
+class Workload:
+    kind: str  # an algorithm, or "decode"
+    model: str
+    rows: list
+    operations: int  # a weight and a token: 2 for each forward pass, 4 for a backward pass
+    peers: list = field(default_factory=list)  # the peer's sets of options; the fastest is reported
+    flags: str = ""
+    group: int = 8
+    new: int = 256 if CUDA else 32
+    stop_every: int = 0  # every n-th id ends a reply, which makes their lengths very unequal
+
+
+def random_model(folder, shape):
+    """Random weights, and a tokenizer in which `w123` is token 123."""
+    if not folder.exists():
+        plain = train_tokenizer()
+        names = [*plain.special, "user", "assistant", *(f"w{i}" for i in range(5, shape["vocab_size"]))]
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({n: i for i, n in enumerate(names)}, "w5"))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        backend.add_special_tokens(list(plain.special))
+        tokenizer = replace(plain, backend=backend, config=plain.config | {"eos_token": "<|im_end|>"})
+        source = replace(fresh_source(shape), tokenizer=tokenizer)
+        folder.mkdir()
+        write_model(folder, source, read_weights(source))
+    return str(folder)
+
+
+def build(name, scratch, gsm8k):
+    rng = random.Random(0)
+
+    def text(low, high=None):
+        return " ".join(f"w{rng.randrange(5, 6400)}" for _ in range(rng.randint(low, high or low)))
+
+    def qwen():
+        return random_model(scratch / "qwen", QWEN)
+
+    def samples(count, low, high=None):
+        return [dict(prompt=text(1), completion=text(low - 7, (high or low) - 7)) for _ in range(count)]
+
+    if name == "moe":
+        rows, peers = samples(28, 128, 1024) if CUDA else samples(8, 64, 256), [{}, {"padding_free": True}]
+        return Workload("sft", random_model(scratch / "moe", MOE), rows, 6, peers)
+    if name.startswith("scale"):
+        count, length = {"scale-1": (2, 128), "scale-batch": (20, 128), "scale-length": (2, 1280)}[name]
+        shape = QWEN if CUDA else QWEN | dict(hidden_size=448, intermediate_size=1216, num_hidden_layers=4)
+        return Workload(
+            "sft", random_model(scratch / "scale", shape), samples(count, length), 6, flags="--max-len 2048"
+        )
+    if name == "lora-long":
+        rows, flags = (
+            [dict(prompt=text(123)) for _ in range(8 if CUDA else 1)],
+            "--lora-rank 16 --micro-tokens 2048 --recompute",
+        )
+        return Workload("grpo", qwen(), rows, 10, flags=flags, group=8 if CUDA else 2, new=1024)
+
+    if CUDA:
+        model, chats, prompts = qwen(), samples(28, 128, 1024), [dict(prompt=text(123)) for _ in range(32)]
+        pairs = [dict(prompt=text(251), chosen=text(64, 512), rejected=text(64, 512)) for _ in range(8)]
+    else:
+        with open(gsm8k) as file:
+            chats = [dict(prompt=r["question"], completion=r["answer"]) for r in map(json.loads, islice(file, 8))]
+        model, prompts = SMOL, chats[:2]
+        pairs = [
+            dict(prompt=a["prompt"], chosen=a["completion"], rejected=b["completion"]) for a, b in zip(chats, chats[4:])
+        ]
+        read_weights(open_source(SMOL))  # so that no side's time holds the download
+    fast = [{"use_liger_kernel": True}, {"torch_compile": True}] if CUDA else []
+    caches = [{}, {"cache_implementation": "static"}]
+    return {
+        "sft": Workload(
+            "sft", model, chats, 6, [pad | more for pad in ({}, {"padding_free": True}) for more in [{}, *fast]]
+        ),
+        "dpo": Workload("dpo", model, pairs, 8, [{}, *fast]),
+        "grpo": Workload("grpo", model, prompts, 10, [*caches, *fast] if CUDA else [{}]),
+        "decode": Workload("decode", model, prompts, 2, caches),
+        "decode-unequal": Workload(
+            "decode",
+            model,
+            prompts,
+            2,
+            caches if CUDA else [{}],
+            new=1024 if CUDA else 64,
+            stop_every=128 if CUDA else 16,
+        ),
+        "ppo": Workload("ppo", model, prompts, 32),
+        "distill": Workload("distill", model, chats, 8, flags=f"--teacher {model}"),
+    }[name]

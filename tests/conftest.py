@@ -1,0 +1,36 @@
+import os
+
+# Before torch loads, and inherited by the processes that tests start: tiny models are fastest on one thread.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["WANDB_MODE"] = "offline"
+
+import pytest
+import torch
+from helpers import fit
+
+
+@pytest.fixture(autouse=True)
+def scratch(request, tmp_path, monkeypatch):
+    """Each test works in a folder of its own and, unless it is marked, on the CPU."""
+    monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """The default token cache is under the home folder. The Hub's cache stays where it is."""
+    from huggingface_hub.constants import HF_HOME
+
+    os.environ |= {"HF_HOME": HF_HOME, "HOME": str(tmp_path_factory.mktemp("home"))}
+
+
+@pytest.fixture(scope="session")
+def fresh(tmp_path_factory, home):
+    """The folder of an untrained tiny model."""
+    out = tmp_path_factory.mktemp("fresh")
+    fit("--model tiny --steps 0 --algo sft --reward --out", out)
+    return out / "model"

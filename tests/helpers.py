@@ -1,0 +1,157 @@
+"""What the tests share: ways to start a run, and small models and data."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import train
+from nanorl.config import parse_config
+from nanorl.data import batch_numbers, take
+from nanorl.optim import views
+from nanorl.run import load_weights, plan
+from nanorl.tokenizer import train_tokenizer, write_tokenizer
+
+ROOT = Path(__file__).parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOWELS = "def vowels(completion, row):\n    return sum(map(completion.count, 'aeiouAEIOU')) / 4\n"
+
+
+def words(*parts):
+    """Strings are split as a shell would; other parts are one word each."""
+    return [word for part in parts for word in (shlex.split(part) if isinstance(part, str) else [str(part)])]
+
+
+def fit(*parts):
+    """train.py, in this process. Returns the lines of metrics.jsonl."""
+    args = words(*parts)
+    args = args if "--out" in args else [*args, "--out", "out"]
+    train.main(args)
+    return metrics(args[args.index("--out") + 1])
+
+
+def metrics(out="out", name="metrics.jsonl"):
+    path = Path(out, name)
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def untimed(out):
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in metrics(out)]
+
+
+def weights(out):
+    return load_file(Path(out, "model/model.safetensors"))
+
+
+def same_weights(a, b):
+    a, b = weights(a), weights(b)
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def configure(*parts):
+    return parse_config(words(*parts), {name: row.defaults for name, row in train.ALGORITHMS.items()})
+
+
+def setup(*parts):
+    cfg = configure(*parts)
+    return load_weights(plan(cfg, train.ALGORITHMS[cfg.algo]))
+
+
+def prepare(run, state):
+    examples = take(run.data, batch_numbers(len(run.data.lengths), run.cfg.batch_size, run.cfg.seed, 0))
+    with torch.no_grad():
+        return run.algo.prepare(run, state.params, examples, 0)[0]
+
+
+def gradient(run, state, batches=None):
+    """The means and the gradient of the first update."""
+    batches = prepare(run, state)[0] if batches is None else batches
+    flat = torch.zeros(sum(t.numel() for t in state.params.values()), device=run.compute.layout.device)
+    return train.gradient_(run, state, batches, train.total_weight(run, batches), flat), views(flat, state.params)
+
+
+def nudge_(params, size=0.02):
+    """Move a policy away from its reference."""
+    generator = torch.Generator().manual_seed(1)
+    for name in sorted(params):
+        params[name] += size * torch.randn(params[name].shape, generator=generator).to(params[name].device)
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(path)
+
+
+def sums(count=11):
+    """Rows of unequal length that serve every algorithm."""
+    return [
+        dict(text=f"{i} and {i} make {2 * i}" + "!" * i, prompt=f"{i}+{i}" + "?" * (i % 4), completion=answer)
+        | dict(chosen=answer, rejected=f"no {i}")
+        for i in range(count)
+        for answer in [f"{2 * i}" + "." * i]
+    ]
+
+
+def job(algo, model, count=11):
+    """Flags for a small run of `algo` on `sums`, whose files are written here."""
+    write_rows("sums.jsonl", sums(count))
+    Path("reward.py").write_text(VOWELS)
+    flags = f"--algo {algo} --model {model} --data sums.jsonl --batch-size 4 --lr 1e-3 --max-new-tokens 6"
+    if algo in ("grpo", "ppo"):
+        flags += " --reward reward.py:vowels --group-size 4"
+    if algo.startswith("distill"):
+        flags += f" --teacher {hf_model('teacher', 'llama', hidden_size=48, vocab_size=272)[1]}"
+    return flags
+
+
+def hf_model(folder, family, kind="CausalLM", **options):
+    """A small random model that transformers makes and saves, with the byte tokenizer. Returns it and its folder."""
+    import transformers
+
+    tokenizer = train_tokenizer()
+    shape = dict(vocab_size=tokenizer.size, hidden_size=32, intermediate_size=48, num_hidden_layers=2)
+    shape |= dict(num_attention_heads=4, num_key_value_heads=2, bos_token_id=None, eos_token_id=2, pad_token_id=0)
+    if family == "qwen3_moe":
+        shape |= dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24)
+    shard = options.pop("max_shard_size", "1GB")
+    config = transformers.AutoConfig.for_model(family, **shape | options)
+    torch.manual_seed(0)
+    model = getattr(transformers, f"AutoModelFor{kind}").from_config(config).eval()
+    nudge_({name: tensor.data for name, tensor in model.named_parameters()}, 0.1)  # biases and norms too
+    model.save_pretrained(folder, max_shard_size=shard)
+    write_tokenizer(Path(folder), tokenizer)
+    model.config._name_or_path = str(folder)  # TRL looks for the tokenizer there
+    return model, Path(folder)
+
+
+def start(*parts, ranks=0, launcher="", script=ROOT / "train.py", log="log.txt", **options):
+    """train.py as a process of its own; with `ranks`, under torchrun."""
+    run = f"-m torch.distributed.run --nproc-per-node {ranks} {launcher or '--standalone'}" if ranks else ""
+    with open(log, "w") as file:
+        command, env = [sys.executable, *words(run, script, *parts)], os.environ | {"PYTHONPATH": str(ROOT)}
+        return subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, env=env, **options)
+
+
+def launch(*parts, code=0, timeout=240, **options):
+    """Run to the end, and return the output."""
+    process = start(*parts, **options)
+    try:
+        process.wait(timeout)
+    finally:
+        process.terminate()
+    output = Path(options.get("log", "log.txt")).read_text()
+    assert process.returncode == code, output
+    return output
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)

@@ -1,0 +1,82 @@
+"""Real processes under torchrun, talking through gloo."""
+
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import ROOT, fit, job, launch, metrics, start, untimed, wait_until, weights, words
+from safetensors.torch import load_file
+from test_resume import crash_before
+from torch.testing import assert_close
+
+import train
+
+
+def assert_same_log(a, b):
+    for ours, theirs in zip(untimed(a), untimed(b), strict=True):
+        assert ours == pytest.approx(theirs, rel=2e-3, abs=2e-5), a
+
+
+def test_two_ranks_equal_one_for_every_algorithm(fresh):
+    # 9 rows in batches of 4: at the third step, one rank has no row.
+    runs = {algo: f"{job(algo, fresh, 9)} --eval-data sums.jsonl --lr 1e-4" for algo in train.ALGORITHMS}
+    runs |= {"lora": runs["ppo"] + " --lora-rank 2", "idle": runs["grpo"] + " --beta 0 --micro-tokens 30"}
+    Path("runs.json").write_text(json.dumps([words(flags, f"--out two/{name}") for name, flags in runs.items()]))
+    launch("runs.json", ranks=2, script=ROOT / "tests/all_algorithms.py")
+    for name, flags in runs.items():
+        fit(flags, f"--out one/{name}")
+        assert_same_log(f"two/{name}", f"one/{name}")
+        assert metrics(f"two/{name}", "samples.jsonl") == metrics(f"one/{name}", "samples.jsonl")
+        assert_close(weights(f"two/{name}"), weights(f"one/{name}"), atol=5e-5, rtol=0)
+        assert_close(*(load_file(f"two/{name}/rank-{rank}.safetensors") for rank in (0, 1)), atol=0, rtol=0)
+    assert Path("log.txt").read_text().count("step 1/3") == len(runs)  # from rank 0 alone
+
+
+def test_another_number_of_ranks_continues_with_the_same_batches(fresh, monkeypatch):
+    flags = f"{job('sft', fresh)} --steps 5 --save-every 1"
+    fit(flags, "--out whole")
+    crash_before(3, flags, monkeypatch)
+    assert "Resuming out after step 2" in launch(flags, "--out out", ranks=3)
+    assert_same_log("out", "whole")
+
+
+def steps_logged(count):
+    return lambda: Path("out/metrics.jsonl").exists() and Path("out/metrics.jsonl").read_text().count("\n") >= count
+
+
+def test_max_restarts_survives_a_killed_worker(fresh):
+    flags = f"{job('sft', fresh)} --steps 60 --save-every 3 --lr 1e-4"
+    agent = start(flags, "--out out", ranks=2, launcher="--standalone --max-restarts 1")
+    wait_until(steps_logged(5))
+    psutil.Process(agent.pid).children()[1].kill()
+    assert agent.wait(120) == 0 and "Resuming" in Path("log.txt").read_text()
+    fit(flags, "--out whole")
+    assert_same_log("out", "whole")
+
+
+def test_two_machines_with_their_own_caches_are_killed_and_go_on(fresh):
+    flags = f"{job('dpo', fresh)} --steps 60 --save-every 3 --lr 1e-4"
+
+    def agents():
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            where = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {probe.getsockname()[1]}"
+        return [
+            start(
+                flags, f"--out out --cache-dir cache{i}", ranks=1, launcher=f"{where} --node-rank {i}", log=f"{i}.txt"
+            )
+            for i in range(2)
+        ]
+
+    first = agents()
+    wait_until(steps_logged(5))
+    for process in [p for agent in first for p in [agent, *psutil.Process(agent.pid).children()]]:
+        os.kill(process.pid, signal.SIGKILL)
+    assert [agent.wait(120) for agent in first + agents()] == [-9, -9, 0, 0], Path("0.txt").read_text()
+    assert "Resuming" in Path("0.txt").read_text() and os.listdir("cache0") == os.listdir("cache1")
+    fit(flags, "--out whole")
+    assert_same_log("out", "whole")

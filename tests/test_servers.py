@@ -1,0 +1,124 @@
+"""Rollouts from servers: a small one with faults here, and a real one where NANORL_SGLANG_URL names it."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fake_server import serve
+from helpers import SMOL, fit, hf_model, job, launch, metrics, prepare, setup
+from safetensors.torch import load_file, save_file
+
+from nanorl.errors import UserError
+
+dialects = pytest.mark.parametrize("dialect", ["sglang", "vllm"])
+
+
+@dialects
+@pytest.mark.parametrize("algo, flags", [("grpo", "--lora-rank 2"), ("ppo", ""), ("distill-on-policy", "")])
+def test_the_server_follows_the_weights_also_after_a_resume(fresh, dialect, algo, flags):
+    with serve(dialect, fresh, fault="starting") as server:
+        fit(job(algo, fresh), flags, server.flags, "--steps 2 --lr 1e-2")
+    with serve(dialect, fresh, fault="drop once") as server:
+        lines = fit(job(algo, fresh), flags, server.flags, "--steps 4 --lr 1e-2")
+    assert len(lines) == 4 and max(line["rollout_gap"] for line in lines) < 1e-4
+    assert list(Path("out/pushed").resolve().iterdir()) == server.loaded[-1:]
+
+
+@pytest.mark.parametrize("dialect", ["torch", "sglang", "vllm"])
+def test_an_adapter_that_forces_token_7_is_sampled_from_at_once(dialect):
+    _, folder = hf_model("model", "llama", mlp_bias=True)
+    base = load_file(folder / "model.safetensors")
+    base["lm_head.weight"][7, 0], base["model.layers.1.mlp.gate_proj.bias"][0] = 50, 50
+    base["model.layers.1.mlp.up_proj.bias"][0], base["model.layers.1.mlp.down_proj.weight"][:, 0] = 50, 0
+    base["model.layers.1.mlp.down_proj.bias"][0] = -100  # so the base never says 7
+    save_file(base, folder / "model.safetensors")
+    with nullcontext() if dialect == "torch" else serve(dialect, folder) as server:
+        run, state = setup(job("grpo", folder), "--lora-rank 1 --out out", server.flags if server else "")
+        assert 7 not in prepare(run, state)[0][0].targets
+        state.params["model.layers.1.mlp.down_proj.lora_A.weight"].zero_()[0, 0] = 1
+        state.params["model.layers.1.mlp.down_proj.lora_B.weight"][0, 0] = 1
+        assert set(prepare(run, state)[0][0].targets.tolist()) == {7}
+    torch.testing.assert_close(run.base, base, atol=0, rtol=0)
+
+
+@dialects
+@pytest.mark.parametrize("flags", ["--lr 1e-4", "--lora-rank 2 --beta 0"])
+def test_a_server_that_only_says_it_reloaded_is_caught_while_the_gap_is_small(fresh, dialect, flags):
+    with serve(dialect, fresh, fault="stale") as server, pytest.raises(UserError, match="stale weights"):
+        fit(job("grpo", fresh), server.flags, flags, "--max-gap 9")
+    assert len(metrics()) == 1
+
+
+def test_a_server_that_falls_behind_is_caught_with_no_reference(fresh):
+    with serve("sglang", fresh, fault="freezes") as server, pytest.raises(UserError, match="over --max-gap"):
+        fit(job("grpo", fresh), server.flags, "--beta 0 --lr 1e-2 --steps 9")
+
+
+@dialects
+@pytest.mark.parametrize("flags", ["--top-p 0.5", "--top-k 3", "--lr 1e-6"])
+def test_filters_and_bf16_raise_no_alarm(fresh, dialect, flags):
+    with serve(dialect, fresh, torch.bfloat16) as server:
+        assert len(fit(job("grpo", fresh), server.flags, flags, "--steps 5")) == 5
+
+
+@dialects
+@pytest.mark.parametrize(
+    "fault, message",
+    [
+        ("refuse", "Status 400, body: .*too long"),
+        ("malformed", "malformed.*Status 200, body: .*hello"),
+        ("short", "15 replies came for 16"),
+        ("abort", "ended with 'abort'"),
+        ("no log-probs", "lacks log-probs"),
+        ("null log-prob", "lacks log-probs"),
+        ("unknown id", "unknown ids"),
+        ("cut", "does not end at"),
+        ("reload fails", "did not take the new weights"),
+        ("drop", "failed 3 times"),
+        ("slow", "timed out"),
+        ("down", "not ready in 1 s.*503"),
+    ],
+)
+def test_a_fault_ends_the_run_which_can_then_go_on(fresh, dialect, fault, message):
+    with serve(dialect, fresh) as server:
+        flags = job("grpo", fresh), server.flags
+        fit(*flags, "--steps 1")
+        server.fault = fault
+        with pytest.raises(UserError, match=message):
+            fit(*flags, "--steps 2", "--rollout-timeout 1" * (fault in ("slow", "down")))
+        server.fault = ""
+        assert [line["step"] for line in fit(*flags, "--steps 2")] == [1, 2]
+
+
+def test_the_key_reaches_the_server_and_nothing_else(fresh, monkeypatch, capsys):
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "sesame")
+    with serve("sglang", fresh, key="other") as server:
+        with pytest.raises(UserError, match="SGLANG_ADMIN_API_KEY.*Status 401") as error:
+            fit(job("grpo", fresh), server.flags)
+        server.key = "sesame"
+        fit(job("grpo", fresh), server.flags)
+    assert "sesame" not in str(error.value) + str(capsys.readouterr())
+    assert not any(b"sesame" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
+
+
+def test_two_ranks_share_one_push_and_its_failure(fresh):
+    with serve("sglang", fresh) as server:
+        launch(job("grpo", fresh, 9), server.flags, "--out out", ranks=2)
+        assert len(server.loaded) == 3 and max(line["rollout_gap"] for line in metrics()) < 1e-4
+        server.fault = "reload fails"
+        assert "did not take" in launch(job("grpo", fresh, 9), server.flags, "--out out --steps 4", ranks=2, code=1)
+
+
+@pytest.mark.skipif(not os.environ.get("NANORL_SGLANG_URL"), reason="needs SGLang serving SmolLM2-135M-Instruct")
+@pytest.mark.parametrize("lora, ranks", [(0, 1), (16, 1), (16, 2)])
+def test_a_real_sglang_server(lora, ranks, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    flags = f"--algo grpo --model {SMOL} --rollout sglang --rollout-url {os.environ['NANORL_SGLANG_URL']}"
+    print(launch(flags, f"--steps 10 --lora-rank {lora} --out out", ranks=ranks, timeout=3000))
+    first, *lines = metrics()
+    rewards = [line["reward"] for line in lines]
+    assert max(line["rollout_gap"] for line in lines) < 1e-3
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) and lines[-1]["eval/accuracy"] > first["eval/accuracy"]
