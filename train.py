@@ -78,7 +78,7 @@ def next_token_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
 
 
 def prepare_dpo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
-    assert run.reference
+    assert run.reference is not None
     (batches,), _ = prepare_rows(run, params, examples, step)
     for batch in batches:
         batch.extra["reference"] = target_logprobs(forward(run.reference, run.compute, batch), batch)
@@ -174,7 +174,7 @@ def ppo_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
 
 def record_teacher_(run: Run, updates: Updates) -> None:
     """The teacher's hidden states [N,D], which are far smaller than its logits."""
-    assert run.teacher
+    assert run.teacher is not None
     for batch in chain(*updates):
         batch.extra["teacher"] = forward(run.teacher, run.compute, batch)["hidden"]
 
@@ -194,7 +194,7 @@ def prepare_on_policy(run: Run, params: Params, examples: list[Example], step: i
 
 
 def distill_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
-    assert run.teacher
+    assert run.teacher is not None
     cfg, vocab, teacher_head = run.cfg, run.sampler.vocab, head(run.teacher.params)
 
     def chunk(hidden: Tensor, student_head: Tensor, teacher_hidden: Tensor, targets: Tensor) -> Tensor:
@@ -216,7 +216,7 @@ ALGORITHMS = {
     "dpo": Algorithm(encode_pair, prepare_dpo, preference_loss, per_pair, ("reference",),
                      dict(lr=1e-5, beta=0.15, batch_size=4, steps=30)),
     "reward": Algorithm(encode_scored_pair, prepare_rows, ranking_loss, per_pair, ("classifier",),
-                        dict(lr=5e-5, steps=30)),
+                        dict(lr=1e-4, steps=50)),
     "grpo": Algorithm(encode_prompt, prepare_grpo, policy_loss, per_token, ("rewards", "reference"),
                       dict(lr=2e-5, beta=0.1, batch_size=4, steps=18)),
     "ppo": Algorithm(encode_prompt, prepare_ppo, ppo_loss, per_token, ("rewards", "reference", "critic"),
@@ -250,12 +250,12 @@ def value_and_grad(run: Run, out: Outputs, batch: Batch, free: list[str], scale:
             balance = run.cfg.balance * now["balance"]
             terms = terms | {"loss": terms["loss"] + balance, "balance": balance}
         sums = {name: (term * weights).sum() for name, term in terms.items()}
-        return sums["loss"], sums
+        return scale * sums["loss"], sums
 
     if not free:
         return weighted_sums({})[1], {}
-    _, pullback, *aux = torch.func.vjp(weighted_sums, {name: out[name] for name in free}, has_aux=True)
-    return aux[0], pullback(scale, retain_graph=False, create_graph=False)[0]
+    grads, sums = torch.func.grad(weighted_sums, has_aux=True)({name: out[name] for name in free})
+    return sums, grads
 
 
 def micro_step_(run: Run, params: Params, batch: Batch, scale: float) -> Terms:
@@ -339,9 +339,7 @@ def evaluate(run: Run, state: State) -> dict:
         metrics = {name: value / total for name, value in add_up(sums).items()}
     if run.questions:
         model = Model(run.source.arch, merge(run.base, split_critic(state.params)[0]))
-        metrics |= score_answers(
-            model, run.source.tokenizer, run.compute, run.questions, run.rewards, run.cfg.max_new_tokens
-        )
+        metrics |= score_answers(model, run.source.tokenizer, run.compute, run.questions, run.rewards, run.cfg)
     if metrics:
         say(f"Held out, after step {state.step}:  {summary(metrics, ['accuracy', 'reward', 'loss', 'kd'])}")
     return {f"eval/{name}": value for name, value in metrics.items()}

@@ -1,17 +1,19 @@
 """Looking without training: greedy answers to held-out prompts, and the dry run's view of the data."""
 
 from itertools import groupby
+from statistics import fmean
 
 import numpy as np
 import torch
 
 from nanorl.compute import Compute
+from nanorl.config import Config
 from nanorl.data import Dataset, batch_numbers, take
 from nanorl.experience import from_all_ranks, judge, summarise
 from nanorl.losses import IGNORE
 from nanorl.model import Model
-from nanorl.report import say
-from nanorl.rewards import CHECKERS, Reward
+from nanorl.report import say, summary
+from nanorl.rewards import BUILT_IN, CHECKERS, Reward
 from nanorl.rollout import Sampler, torch_rollout
 from nanorl.rows import prompt_of
 from nanorl.run import Run
@@ -19,23 +21,23 @@ from nanorl.tokenizer import Tokenizer, decode
 
 
 def score_answers(
-    model: Model, tokenizer: Tokenizer, compute: Compute, questions: Dataset, rewards: dict[str, Reward], limit: int
+    model: Model, tokenizer: Tokenizer, compute: Compute, questions: Dataset, rewards: dict[str, Reward], cfg: Config
 ) -> dict:
-    """Answer each question greedily, show a few answers, and return the mean rewards and the accuracy."""
+    """Answer each question greedily, show a few answers, and return the mean rewards and, if known, the accuracy."""
     examples, greedy = take(questions, np.arange(len(questions.lengths))), Sampler(tokenizer.size, tokenizer.stops)
-    prompts, uniform = [example.samples[0].ids for example in examples], torch.full((len(examples), 1, limit), 0.5)
+    prompts = [example.samples[0].ids for example in examples]
+    uniform = torch.full((len(examples), 1, cfg.max_new_tokens), 0.5)
     replies = torch_rollout(model.arch, compute, greedy, model.params, prompts, uniform)
-    groups = from_all_ranks(
-        [
-            [r | {"asked": prompt_of(e.row)[-1]["content"]}]
-            for e, (r,) in zip(examples, judge(tokenizer, rewards, examples, replies))
-        ]
-    )
+    groups = judge(tokenizer, rewards, examples, replies)
+    # On the built-in task the right answers are known, whatever the rewards are.
+    checker = next((name for name in CHECKERS if name in rewards), None if cfg.data or cfg.eval_data else "task")
+    for example, (record,) in zip(examples, groups):
+        record["asked"] = prompt_of(example.row)[-1]["content"]
+        record["right"] = checker and BUILT_IN[checker](record["reply"], example.row)
+    groups = from_all_ranks(groups)
     for (record,) in groups[:4]:
-        say(f"  {record['asked'][:200]!r} -> {record['reply'][:200]!r}  {record['rewards']}")
-    metrics = summarise(groups)
-    checker = next((name for name in CHECKERS if name in rewards), None)
-    return metrics | ({"accuracy": metrics[f"reward/{checker}"]} if checker else {})
+        say(f"  {record['asked'][:200]!r} -> {record['reply'][:200]!r}  {summary(record['rewards'], list(rewards))}")
+    return summarise(groups) | ({"accuracy": fmean(record["right"] for (record,) in groups)} if checker else {})
 
 
 def preview(run: Run) -> None:

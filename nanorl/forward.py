@@ -52,14 +52,14 @@ class Recompute(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        ctx.f, ctx.free = inputs[0], 2 if inputs[2].requires_grad else 1  # under LoRA the head is frozen
+        ctx.f = inputs[0]
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        free, fixed = ctx.saved_tensors[: ctx.free], ctx.saved_tensors[ctx.free :]
-        pullback = torch.func.vjp(lambda *free: ctx.f(*free, *fixed), *free)[1]
-        return None, *pullback(grad, retain_graph=False, create_graph=False), *[None] * len(fixed)
+        hidden, head, *fixed = (tensor.detach() for tensor in ctx.saved_tensors)  # else a second-order graph is kept
+        pullback = torch.func.vjp(lambda hidden, head: ctx.f(hidden, head, *fixed), hidden, head)[1]
+        return None, *pullback(grad.detach(), retain_graph=False, create_graph=False), *[None] * len(fixed)
 
 
 def over_chunks(f: Callable, batch: Batch, hidden: Tensor, head: Tensor, *others: Tensor) -> Tensor:

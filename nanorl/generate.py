@@ -74,7 +74,7 @@ def main(args: list[str]) -> None:
             load_rewards(flags.reward, compute),
             open_dataset(flags.data, encode_prompt, tokenizer, cfg),
         )
-        metrics = score_answers(model, tokenizer, compute, questions, rewards, flags.max_new_tokens)
+        metrics = score_answers(model, tokenizer, compute, questions, rewards, cfg)
         return say(f"{len(questions.lengths)} prompts:  {summary(metrics, sorted(metrics))}")
     messages = [] if flags.system is None else [{"role": "system", "content": flags.system}]
     with suppress(EOFError):

@@ -1,7 +1,7 @@
-# Short on purpose, so that the next stages have something left to teach.
 algo: sft
 model: runs/task/pretrain/model
-steps: 20
-batch-size: 16
-lr: 1e-3
+steps: 220
+batch-size: 32
+lr: 7e-4
+warmup: 10
 out: runs/task/sft
