@@ -115,6 +115,7 @@ def record_logprobs_(run: Run, params: Params, updates: Updates) -> None:
 
 
 def prepare_grpo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
+    """Every token of a reply gets one advantage: how far the reply beat the others to the same prompt."""
     groups, rewards, metrics = collect(run, params, examples, step)
     advantages = grpo_advantages(rewards)
     spread_("advantage", advantages, groups)
@@ -125,6 +126,7 @@ def prepare_grpo(run: Run, params: Params, examples: list[Example], step: int) -
 
 
 def prepare_ppo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
+    """The reward falls on a reply's last token, and GAE and the critic's values share it out over the rest."""
     groups, rewards, metrics = collect(run, params, examples, step)
     spread_("reward", rewards, groups)
     updates = minibatches(run, examples, groups)
@@ -154,6 +156,7 @@ def watch(run: Run, out: Outputs, batch: Batch) -> tuple[Tensor, Terms]:
 
 
 def policy_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
+    """`drift` is r - 1 - log r, the KL from the policy that sampled, which ends a step's updates at --max-drift."""
     cfg, (logp, terms) = run.cfg, watch(run, out, batch)
     old, advantages = batch.extra.get("old", logp.detach()), batch.extra["advantage"]
     if cfg.loss == "cispo":
@@ -186,6 +189,7 @@ def prepare_distill(run: Run, params: Params, examples: list[Example], step: int
 
 
 def prepare_on_policy(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
+    """The student samples, and the teacher scores. Agarwal et al. 2023, arXiv:2306.13649."""
     groups, _, metrics = collect(run, params, examples, step)
     updates = minibatches(run, examples, groups)
     record_logprobs_(run, params, updates)
@@ -267,8 +271,8 @@ def micro_step_(run: Run, params: Params, batch: Batch, scale: float) -> Terms:
     with torch.set_grad_enabled(batch.backward and torch.is_grad_enabled()):
         out = outputs(run, params, batch)
         free = [name for name, tensor in out.items() if tensor.requires_grad and torch.is_grad_enabled()]
-    seed = torch.full((), scale, device=batch.ids.device)
-    sums, grads = jit(value_and_grad, run.compute)(run, detached(out, batch, run.compute), batch, free, seed)
+    factor = torch.full((), scale, device=batch.ids.device)  # as a tensor, so that a new value compiles nothing
+    sums, grads = jit(value_and_grad, run.compute)(run, detached(out, batch, run.compute), batch, free, factor)
     torch.autograd.backward([out[name] for name in free], [grads[name] for name in free])
     return sums
 
@@ -310,7 +314,8 @@ def step_(run: Run, state: State, flat: Tensor) -> dict:
             continue
         means = gradient_(run, state, batches, total, flat)
         if not first:
-            check_server(cfg, first := means)
+            first = means
+            check_server(cfg, means)
         finite = math.isfinite(means["grad_norm"])
         if not finite or means.get("drift", 0) > cfg.max_drift:
             break
@@ -347,7 +352,7 @@ def evaluate(run: Run, state: State) -> dict:
 
 def train(run: Run, state: State) -> int:
     """Step, log and save until the end or a signal. Returns the signal's number, or 0."""
-    cfg, caught = run.cfg, 0
+    cfg, caught, saved = run.cfg, 0, time.monotonic()
     flat = torch.zeros(sum(tensor.numel() for tensor in state.params.values()), device=run.compute.layout.device)
     with reporter(cfg, state, run.steps) as report:
         if state.step == 0 and (metrics := evaluate(run, state)):
@@ -358,9 +363,10 @@ def train(run: Run, state: State) -> int:
                 if last or cfg.eval_every and state.step % cfg.eval_every == 0:
                     metrics |= evaluate(run, state)
                 report(metrics)
-                caught = max(gather(max(signals, default=0)))
-                if last or caught or cfg.save_every and state.step % cfg.save_every == 0:
+                caught, unsaved = np.max(gather([max(signals, default=0), int(time.monotonic() - saved)]), 0).tolist()
+                if last or caught or cfg.save_every and (state.step % cfg.save_every == 0 or unsaved > 900):
                     save(run, state)
+                    saved = time.monotonic()
     return caught
 
 

@@ -57,6 +57,8 @@ def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, cu
         say(f"{path}: using the cache pinned by --cache-tag {cfg.cache_tag}, whatever has changed since.")
 
     def build(new: Path) -> None:
+        if os.path.getsize(path) > 1e7:
+            say(f"Encoding {path} into {folder} ...")
         function = partial(encode_with, load_function(custom)) if custom else encode
         counts = write_shard(new, path, function, tokenizer, cfg.max_len)
         write_json(new / "info.json", {"identity": identify(path, cfg, custom), "counts": counts})

@@ -84,7 +84,8 @@ def chat_sample(tokenizer: Tokenizer, messages: list[dict], tools: list | None =
     turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     starts = [match.end() for match in any_of(tokenizer.turn_markers[0]).finditer(hidden)]
     require(len(starts) == len(turns), f"the chat template shows {len(starts)} of {len(turns)} assistant turns")
-    labels, stops = np.full_like(ids, IGNORE), np.flatnonzero(np.isin(ids, tokenizer.stops))
+    markers = [id for id in tokenizer.stops if id in tokenizer.special.values()]  # a config may name an ordinary token
+    labels, stops = np.full_like(ids, IGNORE), np.flatnonzero(np.isin(ids, markers))
     for turn, start in zip(turns, starts):
         begin = np.searchsorted(ends, start, side="right")  # the first token that reaches past the header
         end = stops[stops >= begin]

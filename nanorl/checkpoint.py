@@ -104,7 +104,8 @@ def load_(run: Run, state: State) -> None:
             say(f"Passing over {folder}, which is damaged: {error}")
             continue
         require(trees, f"{folder} has format {saved.get('format')}, but this version of nanorl reads format {FORMAT}")
-        others = [f"--{name}" for name, value in saved["identity"].items() if run.identity[name] != value]
+        flags = {"data": "data, --max-len or --tokenize-fn", "model": "model or tokenizer"}
+        others = [f"--{flags.get(key, key)}" for key, value in saved["identity"].items() if run.identity[key] != value]
         require(not others, f"{run.cfg.out} holds a run with another {', '.join(others)}; choose another --out")
         for name, value in settings(run.cfg).items():
             if saved["settings"].get(name, value) != value:

@@ -43,7 +43,7 @@ class Job:
     out: str | None = None
     """The run's folder; one that holds a checkpoint is resumed. By default, a new one under runs/."""
     save_every: int = 200
-    """Steps between checkpoints. The last step is always saved."""
+    """Steps between checkpoints, or 15 minutes if that is sooner. 0 saves only at the end or on a signal."""
     eval_every: int = 0
     """Steps between evaluations. There is always one before the first step and one after the last."""
     wandb: str | None = None
@@ -103,11 +103,11 @@ class Losses:
     loss: Literal["grpo", "cispo"] = "grpo"
     """RL's policy loss."""
     clip_low: float = 0.8
-    """`--loss grpo` clips the probability ratio from here"""
+    """`--loss grpo` clips the probability ratio: its lower bound."""
     clip_high: float = 1.2
-    """to here."""
+    """Its upper bound."""
     cispo_cap: float = 5.0
-    """`--loss cispo` caps the ratio here."""
+    """`--loss cispo` caps the ratio at this."""
     teacher: str | None = None
     """Distillation's teacher: a Hub id or a folder."""
     alpha: float = 0.5
@@ -216,8 +216,8 @@ def yaml_flags(path: str) -> list[str]:
         seen.add(name)
         flag = name.replace("_", "-")
         if node.tag.endswith(":null"):
-            continue
-        if isinstance(defaults[name], bool):
+            require(node.value and defaults[name] is None, f"line {key.start_mark.line + 1}: {key.value} has no value")
+        elif isinstance(defaults[name], bool):
             require(node.tag.endswith(":bool"), f"{key.value} must be true or false")
             flags.append(f"--{flag}" if yaml.SafeLoader.bool_values[node.value.lower()] else f"--no-{flag}")
         elif name == "shape":

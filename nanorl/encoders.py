@@ -43,7 +43,7 @@ def encode_pair(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     pair = [chat_sample(tokenizer, chat, tools_of(row, chat), first=common) for chat in chats]
     prompt = shared_length(pair) + 1
     starts = [int(np.argmax(sample.labels != IGNORE)) for sample in pair]
-    if max(starts) <= prompt + 2:
+    if max(starts) <= prompt + 2:  # further apart, the template itself shows the two prompts differently
         for sample, start in zip(pair, starts):
             sample.labels[prompt:start] = sample.ids[prompt:start]
     return [pair]

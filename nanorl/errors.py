@@ -38,7 +38,8 @@ def blame(source: object, *kinds: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    """Wraps the main function of each command."""
+    """Wraps the main function of each command. What a terminal cannot encode is printed as escapes."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         yield
     except EXPECTED as error:

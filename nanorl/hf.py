@@ -192,6 +192,9 @@ def write_model(folder: Path, source: Source, params: Params, step: int = 0) -> 
     if "score.weight" in params:
         params = {name: tensor for name, tensor in params.items() if name != "lm_head.weight"}
         kind, config = "ForSequenceClassification", config | {"id2label": {0: "reward"}, "label2id": {"reward": 0}}
+        pad = source.tokenizer.special.get(source.tokenizer.named.get("pad_token", ""))
+        if config.get("pad_token_id") is None and pad != stops[0]:  # transformers needs one to score a batch
+            config["pad_token_id"] = pad
     else:
         kind = "ForCausalLM"
         write_json(folder / "generation_config.json", source.generation | {"eos_token_id": stops})

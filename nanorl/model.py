@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
+from einops import rearrange, repeat
 from torch import Tensor
 
 Params = dict[str, Tensor]
@@ -35,10 +35,17 @@ class Model:
     params: Params
 
 
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    """x·Wᵀ. [T,in], [out,in] -> [T,out]. For the few rows of a decode step, the CPU is faster at (W·xᵀ)ᵀ."""
+    few = x.is_cpu and not torch.compiler.is_compiling() and len(x) <= 16
+    return (weight @ x.T).T.contiguous() if few else x @ weight.T
+
+
 def linear(p: Params, name: str, x: Tensor) -> Tensor:
     """x·Wᵀ + b, plus 2·x·Aᵀ·Bᵀ where the layer has a LoRA adapter. [T,in] -> [T,out]."""
-    bias = p.get(f"{name}.bias")
-    y = F.linear(x, p[f"{name}.weight"].to(x.dtype), None if bias is None else bias.to(x.dtype))
+    y = project(x, p[f"{name}.weight"].to(x.dtype))
+    if f"{name}.bias" in p:
+        y = y + p[f"{name}.bias"].to(x.dtype)
     if f"{name}.lora_A.weight" in p:
         y = y + linear(p, f"{name}.lora_B", LORA_SCALE * linear(p, f"{name}.lora_A", x))
     return y
@@ -72,11 +79,11 @@ def qkv(arch: Arch, p: Params, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor,
 
 def attend(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor]) -> Tensor:
     """softmax(q·kᵀ/√E + mask)·v. [T,H,E] -> [T,H·E]. Each mask, [R,1,W,W], covers the next R rows of W tokens."""
-    sizes, outputs = [mask.shape[0] * mask.shape[-1] for mask in masks], []
+    heads, sizes, outputs = q.shape[1], [len(mask) * mask.shape[-1] for mask in masks], []
     for mask, *parts in zip(masks, q.split(sizes), k.split(sizes), v.split(sizes)):
-        q, k, v = (rearrange(part, "(r w) h e -> r h w e", r=len(mask)) for part in parts)
-        attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-        outputs.append(rearrange(attended, "r h w e -> (r w) (h e)"))
+        # Each key head serves g query heads. It is repeated, since not every fused kernel can share it under a mask.
+        q, k, v = (repeat(x, "(r w) h e -> r (h g) w e", r=len(mask), g=heads // x.shape[1]) for x in parts)
+        outputs.append(rearrange(F.scaled_dot_product_attention(q, k, v, mask), "r h w e -> (r w) (h e)"))
     return torch.cat(outputs)
 
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from nanorl.compute import Compute, jit, varies
@@ -24,6 +23,7 @@ from nanorl.model import (
     attend,
     head,
     layers,
+    project,
     qkv,
     rms_norm,
     rope_table,
@@ -82,13 +82,14 @@ def decode_block_(arch: Arch, p: Params, x: Tensor, rope: Tensor, keys: Tensor, 
     rows = torch.arange(len(x), device=x.device)
     keys[rows, :, at], values[rows, :, at] = k, v
     seen = torch.arange(keys.shape[2], device=x.device) <= at[:, None, None, None]
-    attended = F.scaled_dot_product_attention(q[:, :, None], keys, values, seen, enable_gqa=True)
-    return after_attention(arch, p, x, rearrange(attended, "b h 1 e -> b (h e)"), at >= 0)[0]
+    q = q.unflatten(1, (keys.shape[1], -1))  # heads that share a key stand as its queries, so the cache is read once
+    attended = F.scaled_dot_product_attention(q, keys, values, seen).flatten(1)
+    return after_attention(arch, p, x, attended, real=torch.ones_like(at, dtype=torch.bool))[0]
 
 
 def pick(model: Model, sampler: Sampler, x: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """The next ids and their log-probs, at the temperature but before top-k and top-p. [B,D], [B,1] -> [B], [B]."""
-    logits = F.linear(rms_norm(model.arch, model.params["model.norm.weight"], x), head(model.params)[: sampler.vocab])
+    logits = project(rms_norm(model.arch, model.params["model.norm.weight"], x), head(model.params)[: sampler.vocab])
     ids = sample_logits(logits, uniform, sampler.temperature, sampler.top_k, sampler.top_p)[:, 0]
     return ids, logprobs(apply_temperature(logits, sampler.temperature), ids)
 
@@ -117,25 +118,27 @@ def decode(
     rope, stops = rope_table(model.arch, torch.arange(size, device=device)), torch.tensor(sampler.stops, device=device)
     ids, logps = torch.zeros_like(uniform, dtype=torch.long), torch.zeros_like(uniform, dtype=torch.float32)
     # The first step reads each prompt's last token again.
-    token, at = torch.tensor([[int(p[-1]), len(p) - 1] for p in prompts], device=device).repeat_interleave(group, 0).T
+    token = torch.tensor([int(prompt[-1]) for prompt in prompts], device=device).repeat_interleave(group)
+    at = torch.tensor([len(prompt) - 1 for prompt in prompts], device=device).repeat_interleave(group)
     rows, done, t = torch.arange(len(ids), device=device), torch.zeros_like(at).bool(), at.new_zeros(1)
     block_, choose = jit(decode_block_, compute), jit(pick, compute)
 
     def step_() -> None:
         """Works in place and never reads a tensor's value on the host, so it can be recorded."""
-        x, angles, position, draws = F.embedding(token, model.params[EMBEDDING]), rope[at], at.clone(), uniform[rows, t]
+        x, angles, draws = F.embedding(token, model.params[EMBEDDING]), rope[at], uniform[rows[:, None], t]
         for p, keys, values in zip(blocks, cache[::2], cache[1::2]):
-            varies(compute, x, angles, position, keys, values)
+            varies(compute, x, angles, at, keys, values)
             varies(compute, keys, values, dim=2)
-            x = block_(model.arch, p, x, angles, keys, values, position)
-        varies(compute, x, draws := draws[:, None].clone())
-        ids[rows, t], logps[rows, t] = new, _ = choose(model, sampler, x, draws)
+            x = block_(model.arch, p, x, angles, keys, values, at)
+        varies(compute, x, draws)
+        new, logp = choose(model, sampler, x, draws)
+        ids[rows, t], logps[rows, t] = new, logp
         token.copy_(new)
         done.logical_or_((new[:, None] == stops).any(-1))
         at.add_(1)
         t.add_(1)
 
-    graph = compute.compiled and device.type == "cuda" and not model.arch.experts_per_token  # routing asks the host
+    graph = compute.compiled and device.type == "cuda" and not model.arch.experts_per_token  # routing needs the host
     steps = repeat(step_, graph)
     for count in range(1, limit + 1):
         next(steps)

@@ -156,7 +156,7 @@ def load_weights(run: Run) -> tuple[Run, State]:
     identity = {
         "algo": cfg.algo,
         "model": fingerprint(run.source, weights),
-        "data (or its --max-len or --tokenize-fn)": [shard.info["identity"] for shard in run.data.shards],
+        "data": [shard.info["identity"] for shard in run.data.shards],
         "seed": cfg.seed,
         "batch-size": cfg.batch_size,
         "lora-rank": cfg.lora_rank,

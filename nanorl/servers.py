@@ -17,7 +17,7 @@ from torch import Tensor
 from nanorl.compute import Compute
 from nanorl.config import Config
 from nanorl.distributed import on_first_rank, together
-from nanorl.errors import UserError, require
+from nanorl.errors import UserError, blame, require
 from nanorl.hf import Source, write_model
 from nanorl.model import Params
 from nanorl.report import say
@@ -62,9 +62,8 @@ def post(cfg: Config, path: str, body: dict) -> Iterator[Any]:
 
 
 def wait_for_server(cfg: Config) -> None:
-    require(
-        f"{cfg.rollout_url}".startswith(("http://", "https://")), "--rollout-url must start with http:// or https://"
-    )
+    with blame("--rollout-url", httpx.InvalidURL):
+        require(httpx.URL(f"{cfg.rollout_url}").scheme in ("http", "https"), "it must start with http:// or https://")
     say(f"Waiting for the server at {cfg.rollout_url} ...")
     deadline = time.monotonic() + cfg.rollout_timeout
     while True:

@@ -19,6 +19,7 @@ from nanorl.errors import blame, require
 from nanorl.files import read_json, write_json
 
 FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+TURN_MARKERS = ["<|im_start|>", "<|im_end|>"]  # ChatML's
 
 # For a model with no template. OPEN and CLOSE stand for what surrounds a turn.
 TEMPLATE = r"""{% if tools %}{{ OPEN + 'tools\n' + tools | tojson + CLOSE + '\n' }}{% endif %}
@@ -122,10 +123,14 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
     if not template:
-        chatml = None not in map(backend.token_to_id, ["<|im_start|>", "<|im_end|>"])
+        chatml = None not in map(backend.token_to_id, TURN_MARKERS)
         adds_bos = backend.encode("x").special_tokens_mask[:1] == [1]
         template = "{{ bos_token }}" * adds_bos + (CHATML if chatml else PLAIN)
         note = f"The model has no chat template, so it gets {'ChatML' if chatml else 'a plain-text one'}."
+    # Not every tokenizer.json flags its markers as special.
+    draft, used = Tokenizer(backend, config, template), [marker for marker in TURN_MARKERS if marker in template]
+    unflagged = [token for token in [*draft.named.values(), *used] if token not in draft.special]
+    backend.add_special_tokens([token for token in unflagged if backend.token_to_id(token) is not None])
     return Tokenizer(backend, config, template, note=note)
 
 
@@ -142,7 +147,7 @@ def train_tokenizer(texts: Iterable[str] = (), size: int = 0) -> Tokenizer:
     """
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    special, markers = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], ["<think>", "</think>"]
+    special, markers = ["<|endoftext|>", *TURN_MARKERS], ["<think>", "</think>"]
     alphabet, size = pre_tokenizers.ByteLevel.alphabet(), max(size - len(markers), 0)
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False

@@ -96,6 +96,15 @@ def test_a_model_with_no_template_gets_one_and_is_told():
     assert trained(tokenizer, sample) == ["one<|endoftext|>", "fig<|endoftext|>"]
 
 
+def test_turns_end_at_their_marker_however_the_files_flag_tokens():
+    tokenizer_for("smollm2")
+    path = Path("tokenizer.json")
+    path.write_text(path.read_text().replace('"special":true', '"special":false'))
+    tokenizer = read_tokenizer(Path())
+    tokenizer = replace(tokenizer, extra_stops=(tokenizer.backend.token_to_id("#"),))
+    assert trained(tokenizer, sample_of(tokenizer, chat("a", "b#c<|im_end|>d"))) == ["b#c<|im_end|>d<|im_end|>"]
+
+
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", ""])
 def test_tool_calls_train_and_results_do_not(name):
     def messages(calls):

@@ -90,6 +90,7 @@ def test_the_decode_step_never_waits_for_the_host(fresh, monkeypatch):
 @pytest.mark.cuda
 @pytest.mark.parametrize("algo", ["sft", "dpo"])
 def test_cuda_in_bf16_gives_about_the_fp32_gradient(algo):
+    torch._dynamo.reset()
     results = []
     for flags in ("", "--dtype fp32 --compile off"):
         run, state = setup(job(algo, "tiny"), flags)

@@ -39,7 +39,12 @@ def test_a_flag_beats_the_file_which_beats_the_default():
 @pytest.mark.parametrize(
     "text, named",
     [("lrr: 1", "unknown key 'lrr'"), ("lr: fast", "--lr"), ("lr: 1\nlr: 2", "twice"), ("- a", "name: value")]
-    + [("lr: [", "line 1"), ("lr: {a: 1}", "nested"), ("recompute: maybe", "true or false")],
+    + [
+        ("data:", "data has no value"),
+        ("lr: [", "line 1"),
+        ("lr: {a: 1}", "nested"),
+        ("recompute: maybe", "true or false"),
+    ],
 )
 def test_a_bad_file_is_named(text, named):
     Path("c.yaml").write_text(text)

@@ -10,8 +10,10 @@ import trl
 from datasets import Dataset
 from helpers import fit, gradient, hf_model, job, nudge_, prepare, setup, sums
 from pytest import approx
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
 from nanorl.errors import UserError
@@ -175,6 +177,34 @@ def test_memory_settings_leave_the_gradient_alone(fresh, algo, lora, monkeypatch
     for other in (result("--micro-tokens 40 --recompute --decode-rows 4"), result("--micro-tokens 200", fixed=True)):
         assert other[0] == approx(means, abs=1e-5, rel=1e-4)
         assert_close(other[1], grads, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("algo", ["sft", "dpo", "grpo", "distill"])
+def test_the_logits_never_exist_all_at_once(fresh, algo, monkeypatch):
+    def peak(limit):
+        monkeypatch.setattr("nanorl.forward.LOGITS_AT_ONCE", {"cpu": limit})
+        storages, sizes = {}, [0]
+
+        class Watch(TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, args, kwargs=None):
+                result = op(*args, **kwargs or {})
+                if (
+                    isinstance(result, torch.Tensor)
+                    and result.ndim > 1
+                    and result.shape[-1] == 261
+                    and result.shape[0] != 64
+                ):
+                    storages[StorageWeakRef(result.untyped_storage())] = result.untyped_storage().nbytes()
+                    sizes.append(sum(size for storage, size in storages.items() if not storage.expired()))
+                return result
+
+        run, state = setup(job(algo, fresh, 40), "--batch-size 20")
+        batches = prepare(run, state)[0]
+        with Watch():
+            gradient(run, state, batches)
+        return max(sizes)
+
+    assert 0 < peak(20_000) < peak(2**30) / 6
 
 
 def test_dpo_starts_at_ln_2_even_from_a_lora_tuned_model(fresh):

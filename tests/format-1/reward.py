@@ -1,0 +1,2 @@
+def vowels(completion, row):
+    return sum(map(completion.count, "aeiouAEIOU")) / 4
