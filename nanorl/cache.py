@@ -90,15 +90,8 @@ def write_shard(folder: Path, path: str, encode: Encoder, tokenizer: Tokenizer, 
             counts += chunk_counts
             for group, row in examples:
                 lengths = [len(sample.ids) for sample in group]
-                entry = [
-                    at,
-                    at + lengths[0],
-                    at + sum(lengths),
-                    rows.tell(),
-                    rows.tell() + len(row),
-                    packed_length(group),
-                ]
-                index.write(np.array(entry, np.int64).tobytes())
+                spans = [at, at + lengths[0], at + sum(lengths), rows.tell(), rows.tell() + len(row)]
+                index.write(np.array([*spans, packed_length(group)], np.int64).tobytes())
                 tokens.writelines(np.stack([s.ids, s.labels], 1).astype(np.int32).tobytes() for s in group)
                 rows.write(row)
                 at += sum(lengths)

@@ -1,5 +1,6 @@
 """Which examples a step trains on and which rank takes each: functions of the seed and the step alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -29,7 +30,7 @@ class Example:
 
 
 def open_dataset(
-    paths: list[str], encode: Encoder, tokenizer: Tokenizer, cfg: Config, custom: str | None = None
+    paths: Sequence[str], encode: Encoder, tokenizer: Tokenizer, cfg: Config, custom: str | None = None
 ) -> Dataset:
     shards = [open_shard(path, encode, tokenizer, cfg, custom) for path in paths]
     for path, shard in zip(paths, shards):

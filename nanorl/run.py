@@ -27,6 +27,7 @@ from nanorl.rewards import Reward, load_rewards
 from nanorl.rollout import Engine, Sampler, torch_rollout
 from nanorl.servers import server_rollout
 from nanorl.tasks import task_files
+from nanorl.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -84,75 +85,85 @@ def check_flags(cfg: Config, algo: Algorithm) -> None:
     require(not cfg.tokenize_fn or algo.encode in (encode_text, encode_chat), f"{name} cannot use --tokenize-fn")
 
 
-def plan(cfg: Config, algo: Algorithm) -> Run:
-    """Open the models' configs and encode the data. No weights of the policy are read."""
-    check_flags(cfg, algo)
+def open_models(cfg: Config, algo: Algorithm) -> tuple[Source, Source | None]:
+    """The policy and the teacher, without their weights."""
     source = fresh_source(cfg.shape or {}, cfg.tokenizer) if cfg.model == "tiny" else open_source(cfg.model)
-    tokenizer, teacher = source.tokenizer, open_source(cfg.teacher) if cfg.teacher else None
+    teacher = open_source(cfg.teacher) if cfg.teacher else None
     require("classifier" in algo.needs or not is_classifier(source.config), f"{cfg.model} is not a language model")
     if teacher:
         require(not is_classifier(teacher.config), f"{cfg.teacher} is not a language model")
-        differing = sorted(tokenizer.backend.get_vocab().items() ^ teacher.tokenizer.backend.get_vocab().items())
-        require(not differing, f"--teacher {cfg.teacher} has other tokens than {cfg.model}, such as {differing[:2]}")
-    if tokenizer.note:
-        say(tokenizer.note)
+        ours, theirs = (model.tokenizer.backend.get_vocab().items() for model in (source, teacher))
+        require(ours == theirs, f"--teacher {cfg.teacher} has other tokens, such as {sorted(ours ^ theirs)[:2]}")
+    if source.tokenizer.note:
+        say(source.tokenizer.note)
     if source.arch.experts_per_token == 1 and source.arch.renormalise:
         say("warning: with one expert a token, norm_topk_prob cuts the router off from the language loss.")
-    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg))
+    return source, teacher
 
-    files, held_files = list(cfg.data), list(cfg.eval_data)
+
+def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer) -> tuple[Dataset, Dataset | None, Dataset | None]:
+    """The training data, the held-out data and the held-out questions."""
+    files, held_files = cfg.data, cfg.eval_data
     if not files:
         train, held = task_files(cfg.cache_dir)
-        files, held_files = [train], held_files or [held]
+        files, held_files = (train,), held_files or (held,)
     data, held_out, questions = open_dataset(files, algo.encode, tokenizer, cfg, cfg.tokenize_fn), None, None
     if held_files and "rewards" not in algo.needs:
         held_out = open_dataset(held_files, algo.encode, tokenizer, cfg, cfg.tokenize_fn)
     if held_files and cfg.reward and "classifier" not in algo.needs:
         # --max-len may be a pretraining window, far shorter than the prompts.
         questions = open_dataset(held_files, encode_prompt, tokenizer, replace(cfg, max_len=max(cfg.max_len, 1024)))
+    return data, held_out, questions
 
+
+def plan(cfg: Config, algo: Algorithm) -> Run:
+    """All of a run but the policy's and the teacher's weights, which a dry run does without."""
+    check_flags(cfg, algo)
+    source, teacher = open_models(cfg, algo)
+    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg))
+    data, held_out, questions = open_data(cfg, algo, source.tokenizer)
+    longest = max(int(dataset.lengths.max()) for dataset in (data, held_out) if dataset)
     new = cfg.max_new_tokens if algo.encode is encode_prompt else 0
-    longest = new + max(int(dataset.lengths.max()) for dataset in (data, held_out) if dataset)
-    if (sample := min(longest, cfg.max_len + new)) > (
-        context := source.config.get("max_position_embeddings", math.inf)
-    ):
-        say(f"warning: samples of up to {sample} tokens pass the model's context of {context}.")
-    compute = choose_compute(cfg, longest, spare=new)
-    sampler = Sampler(tokenizer.size, tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
-    local = cfg.rollout == "torch"
-    engine = partial(torch_rollout, source.arch) if local else partial(server_rollout, cfg, source)
+    if min(longest, cfg.max_len) + new > (context := source.config.get("max_position_embeddings", math.inf)):
+        say(f"warning: some samples may be longer than the model's context of {context} tokens.")
+    compute = choose_compute(cfg, longest + new, spare=new)
+    sampler = Sampler(source.tokenizer.size, source.tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
+    engine = partial(torch_rollout, source.arch, compute, sampler)
+    if cfg.rollout != "torch":
+        engine = partial(server_rollout, cfg, source, compute, sampler)
     steps = math.ceil((cfg.epochs or 1) * steps_per_epoch(len(data.lengths), cfg.batch_size))
     steps = steps if cfg.steps is None else cfg.steps
     say(f"{cfg.algo} on {cfg.model}: {len(data.lengths):,} examples, {steps:,} steps of {cfg.batch_size}.")
-    return Run(
-        cfg,
-        algo,
-        source,
-        compute,
-        sampler,
-        steps,
-        data,
-        held_out,
-        questions,
-        rewards,
-        partial(engine, compute, sampler),
-        teacher,
-    )
+    return Run(cfg, algo, source, compute, sampler, steps, data, held_out, questions, rewards, engine, teacher)
 
 
 def fingerprint(source: Source, weights: Params) -> str:
     """Identifies a model by its contents, wherever it lies."""
-    hashed = hashlib.sha256(
-        digest([source.config, source.tokenizer.backend.get_vocab(), source.tokenizer.template]).encode()
-    )
+    described = digest([source.config, source.tokenizer.backend.get_vocab(), source.tokenizer.template])
+    hashed = hashlib.sha256(described.encode())
     for name in sorted(weights) if source.name else []:  # a fresh model is its config and the seed
         hashed.update(weights[name].flatten().view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 
+def trainable(run: Run, weights: Params) -> Params:
+    """The weights or an adapter. A classifier has a score head, and a critic is a copy of them that has one."""
+    cfg, width = run.cfg, weights[EMBEDDING].shape[1]
+    params = new_adapter(weights, cfg.lora_rank, cfg.lora_targets, cfg.seed) if cfg.lora_rank else weights
+    score = weights.get(
+        "score.weight", torch.tensor(np.random.RandomState(cfg.seed).normal(0, 0.1 / width, (1, width)))
+    )
+    scorer = {name: tensor for name, tensor in params.items() if name != "lm_head.weight"} | {"score.weight": score}
+    if "classifier" in run.algo.needs:
+        params = scorer
+    if "critic" in run.algo.needs:
+        params = params | {CRITIC + name: tensor for name, tensor in scorer.items()}
+    return {name: tensor.to(run.compute.layout.device, torch.float32, copy=True) for name, tensor in params.items()}
+
+
 def load_weights(run: Run) -> tuple[Run, State]:
     """Add the frozen models to the run, and make the state of step 0."""
-    cfg, needs, weights = run.cfg, run.algo.needs, read_weights(run.source, run.cfg.seed)
+    cfg, weights = run.cfg, read_weights(run.source, run.cfg.seed)
     identity = {
         "algo": cfg.algo,
         "model": fingerprint(run.source, weights),
@@ -164,7 +175,7 @@ def load_weights(run: Run) -> tuple[Run, State]:
         "teacher": None,
     }
     # Under LoRA the base is the reference, at no cost in memory, and a server is then checked against it too.
-    refers = "reference" in needs and cfg.beta > 0 or bool(cfg.lora_rank and cfg.rollout_url)
+    refers = "reference" in run.algo.needs and cfg.beta > 0 or bool(cfg.lora_rank and cfg.rollout_url)
     start = frozen(weights, run.compute) if refers or cfg.lora_rank else {}
     run = replace(run, base=start if cfg.lora_rank else {}, reference=Model(run.source.arch, start) if refers else None)
     if run.teacher_source:
@@ -172,17 +183,9 @@ def load_weights(run: Run) -> tuple[Run, State]:
         identity["teacher"] = fingerprint(run.teacher_source, teacher)
         run = replace(run, teacher=Model(run.teacher_source.arch, frozen(teacher, run.compute)))
     require(all(other == identity for other in gather(identity)), "the ranks differ in their model, data or flags")
-
-    params = new_adapter(weights, cfg.lora_rank, cfg.lora_targets, cfg.seed) if cfg.lora_rank else weights
-    backbone, width = {name: t for name, t in params.items() if name != "lm_head.weight"}, weights[EMBEDDING].shape[1]
-    score = {"score.weight": torch.tensor(np.random.RandomState(cfg.seed).normal(0, 0.1 / width, (1, width)))}
-    if "classifier" in needs:
-        params = backbone | {"score.weight": weights.get("score.weight", score["score.weight"])}
-    if "critic" in needs:
-        params = params | {CRITIC + name: tensor for name, tensor in (backbone | score).items()}
-    params = {name: tensor.to(run.compute.layout.device, torch.float32, copy=True) for name, tensor in params.items()}
+    state = new_state(trainable(run, weights))
     keep_freed_memory()
-    count, dtype = sum(tensor.numel() for tensor in params.values()), str(run.compute.dtype).removeprefix("torch.")
+    count, dtype = sum(t.numel() for t in state.params.values()), str(run.compute.dtype).removeprefix("torch.")
     where = f"{world_size()} x {run.compute.layout.device.type}, {dtype}" + ", compiled" * run.compute.compiled
     say(f"Training {count:,} parameters on {where}, in {cfg.out}.")
-    return replace(run, identity=identity), new_state(params)
+    return replace(run, identity=identity), state
