@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from nanorl.advantages import gae, grpo_advantages
-from nanorl.checkpoint import claim, export, resume_, save
+from nanorl.checkpoint import claim, export, resume_, save, saving_on_error
 from nanorl.compute import jit
 from nanorl.config import parse_config
 from nanorl.data import Example, batch_numbers, take
@@ -317,13 +317,12 @@ def step_(run: Run, state: State, flat: Tensor) -> dict:
             first = means
             check_server(cfg, means)
         finite = math.isfinite(means["grad_norm"])
-        if not finite or means.get("drift", 0) > cfg.max_drift:
+        if not finite or means.get("drift", 0) > (cfg.max_drift or math.inf):
             break
         adamw_(state, views(flat, state.params), lr, critic_lr, cfg.weight_decay)
     state.step, state.bad_steps = state.step + 1, 0 if finite else state.bad_steps + 1
     if not finite:
         say(f"warning: the gradient at step {state.step} is not finite, so its update was skipped.")
-        require(state.bad_steps < 5, "5 steps in a row had no finite gradient; try a lower --lr or another --dtype")
     tokens = sum(gather(sum(batch.tokens for batch in set(chain(*updates)))))
     counts = {"lr": lr, "tokens": tokens, "updates": state.updates - applied, "seconds": time.perf_counter() - started}
     return metrics | first | counts
@@ -359,10 +358,13 @@ def train(run: Run, state: State) -> int:
             report(metrics)
         with deferred_signals() as signals:
             while state.step < run.steps and not caught:
-                metrics, last = step_(run, state, flat), state.step == run.steps
+                with saving_on_error(run, state):
+                    metrics = step_(run, state, flat)
+                last = state.step == run.steps
                 if last or cfg.eval_every and state.step % cfg.eval_every == 0:
                     metrics |= evaluate(run, state)
                 report(metrics)
+                require(state.bad_steps < 5, "5 steps in a row had no finite gradient; lower --lr or change --dtype")
                 caught, unsaved = np.max(gather([max(signals, default=0), int(time.monotonic() - saved)]), 0).tolist()
                 if last or caught or cfg.save_every and (state.step % cfg.save_every == 0 or unsaved > 900):
                     save(run, state)

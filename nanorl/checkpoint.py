@@ -92,6 +92,18 @@ def save(run: Run, state: State) -> None:
     on_first_rank(write)
 
 
+@contextmanager
+def saving_on_error(run: Run, state: State) -> Iterator[None]:
+    """A reward or a server fails on all ranks at once, before the step's first update. The steps before it are kept."""
+    try:
+        yield
+    except UserError:
+        if state.step:
+            save(run, state)
+            say(f"Saved step {state.step}. To resume, run again with --out {run.cfg.out}.")
+        raise
+
+
 def load_(run: Run, state: State) -> None:
     """Fill `state` from the newest checkpoint that is whole, if there are any."""
     found = checkpoints(Path(f"{run.cfg.out}"))

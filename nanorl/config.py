@@ -1,7 +1,6 @@
 """Every setting, and how it gets its value: a flag beats the YAML file, which beats the algorithm's default."""
 
 import io
-import math
 import re
 from contextlib import redirect_stderr
 from dataclasses import asdict, dataclass, fields, make_dataclass
@@ -137,7 +136,7 @@ class Rollouts:
     """Times that each rollout is trained on."""
     minibatches: int = 1
     """Updates in each pass."""
-    max_drift: float = math.inf
+    max_drift: float | None = None
     """End a step's updates once the policy is this far, in KL, from the one that sampled."""
     critic_lr: float | None = None
     """The peak rate of PPO's critic. By default, --lr."""
@@ -250,6 +249,7 @@ def parse_config(args: list[str], algorithms: dict[str, dict]) -> Config:
     if not first.data:
         defaults |= {"reward": ("task",), "max_new_tokens": 32 if fresh else 20}
     cfg = parse_groups(from_file + args, defaults)
+    require(cfg.data or "--data" not in args, "--data names no file")
     check(cfg)
     return cfg
 

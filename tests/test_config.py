@@ -59,6 +59,7 @@ def test_a_bad_file_is_named(text, named):
         ("--lr nan", "--lr"),
         ("--batch-size 0", "--batch-size"),
         ("--algo dop", "dop"),
+        ("--data", "names no file"),
         ("--data absent.jsonl", "absent.jsonl: no such file"),
         ("--model ./absent", "./absent is not a folder"),
         ("--shape '{hidden: 8}'", "hidden"),

@@ -13,7 +13,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, fit, job, launch, metrics, same_weights, start, sums, untimed, wait_until, weights, write_rows
+from helpers import (
+    ROOT,
+    VOWELS,
+    fit,
+    job,
+    launch,
+    metrics,
+    same_weights,
+    start,
+    sums,
+    untimed,
+    wait_until,
+    weights,
+    write_rows,
+)
 from safetensors.torch import load_file
 
 import train
@@ -143,6 +157,19 @@ def test_the_disk_fills_at_the_second_save(fresh, monkeypatch):
     assert "error: saving step 2" in launch(flags, "--out out", ranks=2, code=1, **limit)
     assert os.listdir("out/checkpoints") == ["step-000001"]
     fit(flags)
+    assert untimed("out") == untimed("whole") and same_weights("out", "whole")
+
+
+def test_a_reward_that_fails_loses_no_finished_step(fresh):
+    flags = job("ppo", fresh)
+    fit(flags, "--out whole")
+    Path("reward.py").write_text(
+        VOWELS.replace("    return", "    next(calls)\n    return") + "calls = iter(range(40))"
+    )
+    with pytest.raises(UserError, match="StopIteration"):
+        fit(flags)
+    assert os.listdir("out/checkpoints") == ["step-000002"]
+    fit(job("ppo", fresh))
     assert untimed("out") == untimed("whole") and same_weights("out", "whole")
 
 
