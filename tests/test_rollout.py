@@ -110,13 +110,14 @@ def test_ppos_early_stop_really_stops(fresh):
 
 @pytest.mark.parametrize(
     "algo, flags",
-    [("grpo", ""), ("grpo", "--loss cispo --passes 2"), ("grpo", "--lora-rank 8 --lr 2e-2"), ("ppo", "")]
+    [("grpo", ""), ("grpo", "--loss cispo --passes 2"), ("grpo", "--lora-rank 8 --lr 1e-2"), ("ppo", "")]
     + [("ppo", "--lora-rank 8 --lr 1e-2")],
 )
-def test_each_algorithm_raises_the_reward(fresh, algo, flags):
-    lines = fit(job(algo, fresh), "--steps 40 --lr 3e-3 --beta 0.01 --group-size 8 --temperature 0.4", flags)
+def test_each_algorithm_raises_the_reward(algo, flags):
+    _, folder = hf_model("model", "llama")  # LoRA leaves the head alone, and a fresh model's is too small to steer
+    lines = fit(job(algo, folder), "--steps 30 --lr 3e-3 --beta 0.01 --group-size 8 --temperature 0.8", flags)
     rewards = [line["reward"] for line in lines]
-    assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.15
+    assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.15, rewards
     assert lines[0]["kl"] == approx(0, abs=1e-6) and lines[-1]["kl"] > 0.01
     assert max(line["rollout_gap"] for line in lines) < 1e-4
 
