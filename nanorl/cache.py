@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +15,11 @@ from tqdm import tqdm
 
 from nanorl.config import Config
 from nanorl.encoders import Drop, Encoder, encode_with, fit
-from nanorl.errors import blame
+from nanorl.errors import blame, require
 from nanorl.files import build_once, digest, load_function, read_json, write_json
 from nanorl.packing import Group, Sample, packed_length
 from nanorl.report import say
-from nanorl.rows import read_rows
+from nanorl.rows import MAX_ROW, read_rows
 from nanorl.tokenizer import Tokenizer
 
 ENCODING_MODULES = ["cache", "chat", "encoders", "packing", "rows", "tokenizer"]
@@ -45,13 +44,14 @@ def read_example(shard: Shard, number: int) -> tuple[Group, dict]:
 
 def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, custom: str | None = None) -> Shard:
     """Encode `path`, by the user's function `custom` if there is one, unless the cache has it already."""
+    identity = None if cfg.cache_tag else identify(path, cfg, custom)
     if cfg.cache_tag:
-        key = [cfg.cache_tag, os.path.abspath(path), encode.__name__]
+        key: list = [cfg.cache_tag, os.path.abspath(path), encode.__name__]
     else:
         modules = [f"nanorl.{name}" for name in ENCODING_MODULES] + [encode.__module__]
         code = [digest(Path(str(sys.modules[name].__file__))) for name in modules]
         words = [tokenizer.backend.to_str(), tokenizer.template, tokenizer.named, tokenizer.stops, tokenizer.pad]
-        key = [identify(path, cfg, custom), encode.__name__, digest([code, words])]
+        key = [identity, encode.__name__, digest([code, words])]
     folder = Path(cfg.cache_dir).expanduser() / digest(key)[:32]
     if cfg.cache_tag and folder.exists():
         say(f"{path}: using the cache pinned by --cache-tag {cfg.cache_tag}, whatever has changed since.")
@@ -60,8 +60,10 @@ def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, cu
         if os.path.getsize(path) > 1e7:
             say(f"Encoding {path} into {folder} ...")
         function = partial(encode_with, load_function(custom)) if custom else encode
+        before = identity or identify(path, cfg, custom)
         counts = write_shard(new, path, function, tokenizer, cfg.max_len)
-        write_json(new / "info.json", {"identity": identify(path, cfg, custom), "counts": counts})
+        require(identify(path, cfg, custom) == before, f"{path} or its encoder changed while it was being encoded")
+        write_json(new / "info.json", {"identity": before, "counts": counts})
 
     build_once(folder, build)
 
@@ -116,21 +118,23 @@ def encode_file(path: str, encode: Encoder, tokenizer: Tokenizer, max_len: int) 
 
     threads = min(os.cpu_count() or 1, 8)
     bar = tqdm(desc=f"Encoding {Path(path).name}", total=os.path.getsize(path), unit="B", unit_scale=True, disable=None)
+    pending: deque[tuple[Future, int]] = deque()
     with bar, ThreadPoolExecutor(threads) as pool:
-        futures = (pool.submit(encode_chunk, chunk) for chunk in chunks(path, bar))
-        pending: deque[Future] = deque(islice(futures, threads))
-        while pending:
-            pending.extend(islice(futures, 1))
-            yield pending.popleft().result()
+        for chunk, size in chunks(path):
+            # A tokenizer takes some 170 bytes a character, so the longest rows go through one at a time.
+            while len(pending) > threads or pending and size + sum(n for _, n in pending) > MAX_ROW:
+                yield pending.popleft()[0].result()
+            pending.append((pool.submit(encode_chunk, chunk), size))
+            bar.update(size)
+        yield from (future.result() for future, _ in pending)
 
 
-def chunks(path: str, bar: tqdm) -> Iterator[list[tuple[str, dict]]]:
+def chunks(path: str) -> Iterator[tuple[list[tuple[str, dict]], int]]:
+    """Lists of rows with where they stand, and the size of each list."""
     chunk, total = [], 0
     for where, row, size in read_rows(path):
         chunk.append((where, row))
         if (total := total + size) >= CHUNK:
-            bar.update(total)
-            yield chunk
+            yield chunk, total
             chunk, total = [], 0
-    bar.update(os.path.getsize(path) - bar.n)
-    yield chunk
+    yield chunk, total

@@ -267,7 +267,7 @@ def check(cfg: Config) -> None:
     require((cfg.rollout != "torch") == bool(cfg.rollout_url), "--rollout sglang or vllm goes with --rollout-url")
     require(cfg.lora_targets, "--lora-targets needs at least one name")
     for path in [*cfg.data, *cfg.eval_data]:
-        require(Path(path).is_file(), f"{path}: no such file")
+        require(Path(path).is_file() or cfg.cache_tag, f"{path}: no such file")  # a pinned cache needs no file
 
 
 def settings(cfg: Config) -> dict:

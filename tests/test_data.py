@@ -3,9 +3,11 @@
 import json
 import os
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import fit, launch, start, wait_until, write_rows
 
@@ -25,8 +27,6 @@ EXCHANGE = [{"role": "user", "content": "Add\n\n1 2"}, {"role": "assistant", "co
 
 
 def load(*paths, encode=encode_chat, tokenizer=BYTES, **flags):
-    import numpy as np
-
     cfg = Config(cache_dir="cache", **flags)
     data = open_dataset([str(path) for path in paths], encode, tokenizer, cfg, cfg.tokenize_fn)
     return [(s.ids.tolist(), s.labels.tolist()) for e in take(data, np.arange(len(data.lengths))) for s in e.samples]
@@ -144,6 +144,44 @@ def test_any_change_rebuilds_the_cache_unless_a_tag_pins_it(tag, capsys, monkeyp
     monkeypatch.setattr(sys.modules["nanorl.encoders"], "__file__", "edited.py")
     load(path, cache_tag=tag)
     assert builds() == (1 if tag else 6) and ("pinned by --cache-tag v1" in capsys.readouterr().out) == bool(tag)
+
+
+def test_a_pinned_cache_outlives_its_file(capsys):
+    flags = ("--model tiny --dry-run --cache-tag v1 --data", write_rows("a.jsonl", ROWS))
+    fit(*flags)
+    first = capsys.readouterr().out
+    os.remove("a.jsonl")
+    fit(*flags)
+    assert capsys.readouterr().out.endswith(first)
+    with pytest.raises(FileNotFoundError, match="a.jsonl"):
+        fit(*flags, "--cache-tag v2")
+
+
+@pytest.mark.parametrize("tag", [None, "v1"])
+def test_a_file_that_changes_while_it_is_encoded_is_not_cached(tag):
+    def encode(row, tokenizer, max_len):
+        write_rows("a.jsonl", ROWS[::-1])
+        return encode_chat(row, tokenizer, max_len)
+
+    with pytest.raises(UserError, match="a.jsonl .*changed while"):
+        load(write_rows("a.jsonl", ROWS), encode=encode, cache_tag=tag)
+    assert not [path for path in Path("cache").iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize("size, most", [(100, 4), (400, 2), (900, 1)])
+def test_the_longer_the_rows_the_fewer_are_encoded_at_once(size, most, monkeypatch):
+    for name, value in {"nanorl.cache.CHUNK": 50, "nanorl.cache.MAX_ROW": 1000, "os.cpu_count": lambda: 4}.items():
+        monkeypatch.setattr(name, value)
+    busy, counts = [], []
+
+    def encode(row, tokenizer, max_len):
+        busy.append(row)
+        time.sleep(0.1)
+        counts.append(len(busy))
+        busy.pop()
+        return encode_text(row, tokenizer, max_len)
+
+    assert len(load(write_rows("a.jsonl", [{"text": "a" * size}] * 6), encode=encode)) == 6 and max(counts) == most
 
 
 def custom(result):
