@@ -12,6 +12,7 @@ from __future__ import annotations  # the compiler cannot trace the annotations 
 import math
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -21,11 +22,11 @@ import torch
 from torch import Tensor
 
 from nanorl.advantages import gae, grpo_advantages
-from nanorl.checkpoint import claim, export, resume_, save, saving_on_error
+from nanorl.checkpoint import claim, export, rescuing, resume_, save
 from nanorl.compute import jit
 from nanorl.config import parse_config
 from nanorl.data import Example, batch_numbers, take
-from nanorl.distributed import add_up, add_up_, deferred_signals, gather, on_first_rank, process_group
+from nanorl.distributed import add_up, add_up_, gather, on_first_rank, process_group
 from nanorl.encoders import encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
 from nanorl.errors import one_line_errors, require
 from nanorl.evaluate import preview, score_answers
@@ -41,7 +42,6 @@ from nanorl.forward import (
     scores,
     target_logprobs,
 )
-from nanorl.lora import merge
 from nanorl.losses import (
     bradley_terry_loss,
     cispo_loss,
@@ -52,13 +52,14 @@ from nanorl.losses import (
     shifted_ce,
     value_loss,
 )
-from nanorl.model import Model, Params, head
-from nanorl.optim import State, adamw_, cosine_lr, split_critic, views
+from nanorl.model import Params, head
+from nanorl.optim import State, adamw_, cosine_lr, views
 from nanorl.packing import Batch, by_sample, by_token, pack, pair_sums, per_pair, per_token
-from nanorl.report import next_commands, reporter, resume_command, say, summary
+from nanorl.report import how_to_resume, next_commands, reporter, say, summary
 from nanorl.rollout import torch_rollout
-from nanorl.run import Algorithm, Run, critic, load_weights, plan, policy
+from nanorl.run import Algorithm, Run, critic, load_weights, merged_policy, plan, policy
 from nanorl.servers import check_server, mismatch, wait_for_server
+from nanorl.signals import deferred_signals
 
 Updates = list[list[Batch]]
 Terms = dict[str, Tensor]
@@ -300,7 +301,7 @@ def gradient_(run: Run, state: State, batches: list[Batch], total: float, flat: 
 # ── The loop ──
 
 
-def step_(run: Run, state: State, flat: Tensor) -> dict:
+def step_(run: Run, state: State, flat: Tensor, before_change: Callable[[], None] = lambda: None) -> dict:
     """One step. All ranks see the same means, so all take the same branches."""
     cfg, started, applied = run.cfg, time.perf_counter(), state.updates
     rates = (cfg.lr, cfg.lr if cfg.critic_lr is None else cfg.critic_lr)
@@ -319,7 +320,9 @@ def step_(run: Run, state: State, flat: Tensor) -> dict:
         finite = math.isfinite(means["grad_norm"])
         if not finite or means.get("drift", 0) > (cfg.max_drift or math.inf):
             break
+        before_change()
         adamw_(state, views(flat, state.params), lr, critic_lr, cfg.weight_decay)
+    before_change()
     state.step, state.bad_steps = state.step + 1, 0 if finite else state.bad_steps + 1
     if not finite:
         say(f"warning: the gradient at step {state.step} is not finite, so its update was skipped.")
@@ -342,7 +345,7 @@ def evaluate(run: Run, state: State) -> dict:
             total += total_weight(run, batches)
         metrics = {name: value / total for name, value in add_up(sums).items()}
     if run.questions:
-        model = Model(run.source.arch, merge(run.base, split_critic(state.params)[0]))
+        model = merged_policy(run, state.params)
         metrics |= score_answers(model, run.source.tokenizer, run.compute, run.questions, run.rewards, run.cfg)
     if metrics:
         say(f"Held out, after step {state.step}:  {summary(metrics, ['accuracy', 'reward', 'loss', 'kd'])}")
@@ -358,8 +361,8 @@ def train(run: Run, state: State) -> int:
             report(metrics)
         with deferred_signals() as signals:
             while state.step < run.steps and not caught:
-                with saving_on_error(run, state):
-                    metrics = step_(run, state, flat)
+                with rescuing(run, state) as before_change:
+                    metrics = step_(run, state, flat, before_change)
                 last = state.step == run.steps
                 if last or cfg.eval_every and state.step % cfg.eval_every == 0:
                     metrics |= evaluate(run, state)
@@ -383,7 +386,7 @@ def main(args: list[str]) -> None:
         if cfg.rollout_url:
             on_first_rank(lambda: wait_for_server(cfg))
         if caught := train(run, state):
-            say(f"Saved step {state.step}. To resume:\n  {resume_command(cfg, args)}")
+            say(how_to_resume(cfg, state.step))
             sys.exit(128 + caught)
         on_first_rank(lambda: export(run, state))
         say(f"The model is in {cfg.out}/model. Next:\n  {next_commands(cfg, 'classifier' in run.algo.needs)}")

@@ -8,8 +8,8 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,14 +19,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from nanorl.config import Config, settings
-from nanorl.distributed import gather, on_first_rank, together
+from nanorl.distributed import gather, on_first_rank, rank, together
 from nanorl.errors import EXPECTED, UserError, blame, require
 from nanorl.files import publish, read_json, sync, write_json
 from nanorl.hf import read_weights, write_adapter, write_model
 from nanorl.lora import merge
 from nanorl.optim import State, split_critic
-from nanorl.report import LOGS, say
+from nanorl.report import LOGS, how_to_resume, say
 from nanorl.run import Run
+from nanorl.signals import on_signal
 
 FORMAT = 1
 KEEP = 2
@@ -35,10 +36,13 @@ HEADER = "# Written by nanorl. To repeat the run, give this file to --config.\n"
 SCRATCH = {".lock", ".config.new", "config.yaml", "checkpoints", "pushed", "wandb", *LOGS}
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def checkpoints(out: Path) -> list[Path]:
     """Oldest first."""
-    found = [path for path in out.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted((path for path in out.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)
 
 
 @contextmanager
@@ -69,38 +73,60 @@ def claim(cfg: Config) -> Iterator[Config]:
                 shutil.rmtree(out)
 
 
-def save(run: Run, state: State) -> None:
-    """Rank 0 writes, since all ranks hold the same state. Old checkpoints go only once the new one is whole."""
-    out = Path(f"{run.cfg.out}")
-
-    def write() -> None:
+def write_checkpoint(run: Run, state: State) -> None:
+    """Old checkpoints go only once the new one is whole."""
+    out, numbers = Path(f"{run.cfg.out}"), {name: value for name, value in vars(state).items() if name not in TREES}
+    described = dict(format=FORMAT, state=numbers, identity=run.identity, settings=settings(run.cfg))
+    with blame(f"saving step {state.step}", *EXPECTED):
         for log in filter(Path.exists, [out / name for name in LOGS]):
             sync(log)
-        with blame(f"saving step {state.step}", *EXPECTED), publish(out / f"checkpoints/step-{state.step:06}") as new:
+        with publish(out / f"checkpoints/step-{state.step:06}") as new:
             for tree in TREES:
                 save_file(getattr(state, tree), new / f"{tree}.safetensors")
-            numbers = {name: value for name, value in vars(state).items() if name not in TREES}
-            write_json(
-                new / "state.json",
-                dict(format=FORMAT, state=numbers, identity=run.identity, settings=settings(run.cfg)),
-            )
+            write_json(new / "state.json", described)
         sync(out)
-        older = [path for path in checkpoints(out) if int(path.name.removeprefix("step-")) <= state.step]
+        older = [path for path in checkpoints(out) if step_of(path) <= state.step]
         for path in [*older[:-KEEP], *out.glob("checkpoints/.step-*")]:
             shutil.rmtree(path)
 
-    on_first_rank(write)
+
+def save(run: Run, state: State) -> None:
+    """Rank 0 writes, since all ranks hold the same state."""
+    on_first_rank(lambda: write_checkpoint(run, state))
+
+
+def rescue(run: Run, state: State) -> None:
+    """Rank 0 saves without a word to the others, which may be busy or dead."""
+    if rank() == 0 and state.step:
+        try:
+            write_checkpoint(run, state)
+            say(how_to_resume(run.cfg, state.step))
+        except UserError as error:
+            say(f"warning: {error}")
 
 
 @contextmanager
-def saving_on_error(run: Run, state: State) -> Iterator[None]:
-    """A reward or a server fails on all ranks at once, before the step's first update. The steps before it are kept."""
+def rescuing(run: Run, state: State) -> Iterator[Callable[[], None]]:
+    """Until a step changes the state, it is still that of the last finished step, and a signal or an error saves it.
+
+    Gives the function to call before any change, which waits for such a save and rules out later ones.
+    """
+    watch, unchanged = ExitStack(), True
+
+    def before_change() -> None:
+        nonlocal unchanged
+        watch.close()
+        unchanged = False
+
     try:
-        yield
-    except UserError:
-        if state.step:
-            save(run, state)
-            say(f"Saved step {state.step}. To resume, run again with --out {run.cfg.out}.")
+        with watch:
+            watch.enter_context(on_signal(lambda: rescue(run, state)))
+            yield before_change
+    except Exception as error:
+        if unchanged:
+            rescue(run, state)
+        if isinstance(error, UserError):
+            gather(None)  # all ranks have this error. If the others left now, torchrun would cut a long save short
         raise
 
 

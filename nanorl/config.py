@@ -42,7 +42,7 @@ class Job:
     out: str | None = None
     """The run's folder; one that holds a checkpoint is resumed. By default, a new one under runs/."""
     save_every: int = 200
-    """Steps between checkpoints, or 15 minutes if that is sooner. 0 saves only at the end or on a signal."""
+    """Steps between checkpoints, or 15 minutes if that is sooner. 0 saves only when the run ends or stops."""
     eval_every: int = 0
     """Steps between evaluations. There is always one before the first step and one after the last."""
     wandb: str | None = None

@@ -1,7 +1,6 @@
 """All that passes between ranks. Without torchrun there is one rank, and these functions cost nothing."""
 
 import os
-import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -47,24 +46,6 @@ def process_group() -> Iterator[None]:
     yield
     if world_size() > 1:
         dist.destroy_process_group()
-
-
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Ctrl-C and SIGTERM are only noted in the list, so that the ranks can agree on where to stop."""
-    caught: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        if rank() == 0 and not caught:
-            os.write(2, b"\nStopping after this step ...\n")
-        caught.append(number)
-
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def gather(value: T) -> list[T]:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from tqdm import tqdm
@@ -18,20 +19,7 @@ from nanorl.errors import blame
 from nanorl.optim import State
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
-SHOWN = [
-    "reward",
-    "kl",
-    "reply_length",
-    "cut_off",
-    "flat_groups",
-    "entropy",
-    "rollout_gap",
-    "loss",
-    "accuracy",
-    "grad_norm",
-    "lr",
-    "seconds",
-]
+SHOWN = "reward kl reply_length cut_off flat_groups entropy rollout_gap loss accuracy grad_norm lr seconds".split()
 NO_SIGNAL = (
     "no group has signal: a prompt's replies all get the same reward, so nothing is learned. Unless the task is "
     "solved, check the reward against samples.jsonl, or raise --group-size or --temperature."
@@ -54,12 +42,13 @@ def summary(metrics: dict, names: list[str]) -> str:
     return "  ".join(f"{name} {metrics[name]:.4g}" for name in names if name in metrics)
 
 
-def resume_command(cfg: Config, args: list[str]) -> str:
+def how_to_resume(cfg: Config, step: int) -> str:
     spec, ranks = sys.modules["__main__"].__spec__, int(os.environ.get("LOCAL_WORLD_SIZE", 0))
     launcher = ["torchrun", f"--nproc-per-node={ranks}"] if ranks else ["python"]
-    script = ["-m", spec.name] if spec else sys.argv[:1]
-    command = shlex.join([*launcher, *script, *args, *([] if cfg.out in args else ["--out", f"{cfg.out}"])])
-    return command + ("  # on every machine, with your rendezvous flags" if 0 < ranks < world_size() else "")
+    script, args = ["-m", spec.name] if spec else sys.argv[:1], sys.argv[1:]
+    out = [] if ("--out", f"{cfg.out}") in pairwise(args) else ["--out", f"{cfg.out}"]
+    machines = "  # on every machine, with your rendezvous flags" if 0 < ranks < world_size() else ""
+    return f"Saved step {step}. To resume:\n  {shlex.join([*launcher, *script, *args, *out])}{machines}"
 
 
 def next_commands(cfg: Config, classifier: bool) -> str:

@@ -18,7 +18,7 @@ from nanorl.encoders import Encoder, encode_chat, encode_prompt, encode_text
 from nanorl.errors import require
 from nanorl.files import digest
 from nanorl.hf import Source, fresh_source, is_classifier, open_source, read_weights
-from nanorl.lora import new_adapter
+from nanorl.lora import merge, new_adapter
 from nanorl.model import EMBEDDING, Model, Params
 from nanorl.optim import CRITIC, State, new_state, split_critic
 from nanorl.packing import Batch, per_token
@@ -65,6 +65,11 @@ class Run:
 
 def policy(run: Run, params: Params) -> Model:
     return Model(run.source.arch, run.base | split_critic(params)[0])
+
+
+def merged_policy(run: Run, params: Params) -> Model:
+    """The policy in plain weights, for generating."""
+    return Model(run.source.arch, merge(run.base, split_critic(params)[0]))
 
 
 def critic(run: Run, params: Params) -> Model:

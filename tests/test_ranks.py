@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -10,7 +11,6 @@ import psutil
 import pytest
 from helpers import ROOT, fit, job, launch, metrics, start, untimed, wait_until, weights, words
 from safetensors.torch import load_file
-from test_resume import crash_before
 from torch.testing import assert_close
 
 import train
@@ -36,12 +36,16 @@ def test_two_ranks_equal_one_for_every_algorithm(fresh):
     assert Path("log.txt").read_text().count("step 1/3") == len(runs)  # from rank 0 alone
 
 
-def test_another_number_of_ranks_continues_with_the_same_batches(fresh, monkeypatch):
-    flags = f"{job('sft', fresh)} --steps 5 --save-every 1"
-    fit(flags, "--out whole")
-    crash_before(3, flags, monkeypatch)
-    assert "Resuming out after step 2" in launch(flags, "--out out", ranks=3)
-    assert_same_log("out", "whole")
+def test_a_run_saved_on_two_ranks_continues_with_the_same_batches_on_one_or_three(fresh):
+    flags = f"{job('sft', fresh)} --steps 5 --save-every 2"
+    launch(flags, "--out whole", ranks=2)
+    for out in ("one", "three"):  # what a kill in the last step leaves
+        shutil.copytree("whole", out, ignore=shutil.ignore_patterns("model", "step-000005"))
+    fit(flags, "--out one")
+    assert "Resuming three after step 4" in launch(flags, "--out three", ranks=3)
+    for out in ("one", "three"):
+        assert_same_log(out, "whole")
+        assert_close(weights(out), weights("whole"), atol=5e-5, rtol=0)
 
 
 def steps_logged(count):

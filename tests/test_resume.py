@@ -6,28 +6,13 @@ import os
 import random
 import resource
 import shutil
-import signal
 import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import (
-    ROOT,
-    VOWELS,
-    fit,
-    job,
-    launch,
-    metrics,
-    same_weights,
-    start,
-    sums,
-    untimed,
-    wait_until,
-    weights,
-    write_rows,
-)
+from helpers import ROOT, fit, job, launch, metrics, same_weights, start, sums, untimed, wait_until, weights, write_rows
 from safetensors.torch import load_file
 
 import train
@@ -36,15 +21,19 @@ from nanorl.config import Config
 from nanorl.errors import UserError, one_line_errors
 
 
+class Killed(BaseException):
+    """As with a real kill, nothing gets to save."""
+
+
 def crash_before(step, flags, monkeypatch):
     real = train.step_
 
-    def step_(run, state, flat):
+    def step_(run, state, *args):
         if state.step + 1 == step:
-            raise InterruptedError
-        return real(run, state, flat)
+            raise Killed
+        return real(run, state, *args)
 
-    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+    with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(train, "step_", step_)
         fit(flags)
 
@@ -77,17 +66,6 @@ def test_kills_at_random_moments(fresh):
     fit(flags)
     assert untimed("out") == untimed("whole") and same_weights("out", "whole")
     assert not [*Path("out").glob(".*.new"), *Path("out").glob("checkpoints/.*")]
-
-
-@pytest.mark.parametrize("number, ranks", [(signal.SIGINT, 0), (signal.SIGTERM, 2)])
-def test_a_signal_saves_and_prints_the_command(fresh, number, ranks):
-    process = start(job("dpo", fresh), "--steps 100000 --save-every 0", ranks=ranks)
-    wait_until(lambda: "step 3/" in Path("log.txt").read_text())
-    process.send_signal(number)
-    assert process.wait(60) != 0
-    (out,), said = Path("runs").iterdir(), Path("log.txt").read_text()
-    assert [path.name for path in checkpoints(out)] == [f"step-{len(metrics(out)):06}"]
-    assert said.count("To resume:") == 1 and f"--save-every 0 --out {out}\n" in said
 
 
 def test_a_finished_run_says_so_and_changes_are_applied_aloud(fresh, capsys):
@@ -157,19 +135,6 @@ def test_the_disk_fills_at_the_second_save(fresh, monkeypatch):
     assert "error: saving step 2" in launch(flags, "--out out", ranks=2, code=1, **limit)
     assert os.listdir("out/checkpoints") == ["step-000001"]
     fit(flags)
-    assert untimed("out") == untimed("whole") and same_weights("out", "whole")
-
-
-def test_a_reward_that_fails_loses_no_finished_step(fresh):
-    flags = job("ppo", fresh)
-    fit(flags, "--out whole")
-    Path("reward.py").write_text(
-        VOWELS.replace("    return", "    next(calls)\n    return") + "calls = iter(range(40))"
-    )
-    with pytest.raises(UserError, match="StopIteration"):
-        fit(flags)
-    assert os.listdir("out/checkpoints") == ["step-000002"]
-    fit(job("ppo", fresh))
     assert untimed("out") == untimed("whole") and same_weights("out", "whole")
 
 
