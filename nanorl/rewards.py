@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
@@ -23,11 +24,12 @@ from nanorl.tasks import task_reward
 from nanorl.tokenizer import Tokenizer
 
 Reward = Callable[[list[str], list[dict]], list[float | None]]  # the same over many completions and their rows
-NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/[1-9]\d*)?"
+NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+NUMBER += r"(?:[eE][-+]?\d{1,4}(?!\d))?(?:/[1-9]\d*)?"
 CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 
 
-def final_number(text: str) -> Decimal | None:
+def final_number(text: str) -> Fraction | None:
     """The first number after the last `####` or `\\boxed{`, or else the text's last number."""
     text = re.sub(r"\{,}|,\\!", ",", text).replace("\\$", "$").replace("\u2212", "-")
     text = re.sub(r"\\[dt]?frac\{(-?\d+)}\{(\d+)}", r"\1/\2", text)
@@ -36,7 +38,7 @@ def final_number(text: str) -> Decimal | None:
     if not numbers:
         return None
     top, _, bottom = re.sub("[$,]", "", numbers[0 if marked else -1]).partition("/")
-    return Decimal(top) / Decimal(bottom or 1)
+    return Fraction(Decimal(top)) / Fraction(Decimal(bottom or 1))  # exact, at any length
 
 
 def number_reward(completion: str, row: dict) -> float:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 from nanorl.errors import UserError, blame, require
@@ -67,7 +68,7 @@ def as_text(value: Any, name: str) -> str:
     number = type(value) is int or type(value) is float and math.isfinite(value)
     if not (number or isinstance(value, str)):
         raise UserError(f"{name} must be text, but is {'null or missing' if value is None else json.dumps(value)[:40]}")
-    return str(value)
+    return f"{Decimal(str(value)):f}" if number else value  # str alone would give 5e-05
 
 
 def as_json(value: Any, name: str) -> Any:

@@ -72,6 +72,13 @@ def test_layouts(row):
     assert load(ours) == load(clean) and load(ours, encode=encode_prompt) == load(clean, encode=encode_prompt)
 
 
+@pytest.mark.parametrize("digits", ["-7", "4.0", "0.1", "0.00005", "25000000000000000", "1" + "0" * 30 + "1"])
+def test_a_number_as_the_answer_trains_its_digits(digits):
+    clean = load(write_rows("clean.jsonl", [{"question": "a", "answer": digits}]))
+    Path("a.jsonl").write_text(f'{{"question": "a", "answer": {digits}}}')
+    assert load("a.jsonl") == clean
+
+
 @pytest.mark.parametrize(
     "line, cause",
     [

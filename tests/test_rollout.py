@@ -166,6 +166,13 @@ def test_a_reward_model_opens_elsewhere_and_drives_a_run(fresh, lora):
         (r"\boxed{\frac{1}{2}}", "1", 0),
         ("it is 3/4", "4", 0),
         ("no idea", "#### 0", 0),
+        ("0.00005", 0.00005, 1),
+        ("5", 0.00005, 0),
+        ("5", "5e-05", 0),
+        ("it is 3e5", 5, 0),
+        ("it is 2.5E3", 2500, 1),
+        (str(10**30 + 1), 10**30, 0),
+        pytest.param("9" * 5000 + "/" + "3" * 5000, 3, 1, id="long"),
     ],
 )
 def test_the_number_reward(reply, answer, right):
