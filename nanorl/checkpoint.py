@@ -106,28 +106,26 @@ def rescue(run: Run, state: State) -> None:
 
 
 @contextmanager
+def rescue_on_error(run: Run, state: State) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        rescue(run, state)
+        if isinstance(error, UserError):
+            gather(None)  # all ranks have this error. If the others left now, torchrun would cut a long save short
+        raise
+
+
+@contextmanager
 def rescuing(run: Run, state: State) -> Iterator[Callable[[], None]]:
     """Until a step changes the state, it is still that of the last finished step, and a signal or an error saves it.
 
     Gives the function to call before any change, which waits for such a save and rules out later ones.
     """
-    watch, unchanged = ExitStack(), True
-
-    def before_change() -> None:
-        nonlocal unchanged
-        watch.close()
-        unchanged = False
-
-    try:
-        with watch:
-            watch.enter_context(on_signal(lambda: rescue(run, state)))
-            yield before_change
-    except Exception as error:
-        if unchanged:
-            rescue(run, state)
-        if isinstance(error, UserError):
-            gather(None)  # all ranks have this error. If the others left now, torchrun would cut a long save short
-        raise
+    with ExitStack() as watches:
+        watches.enter_context(rescue_on_error(run, state))
+        watches.enter_context(on_signal(lambda: rescue(run, state)))  # ends first, so two saves never overlap
+        yield watches.close
 
 
 def load_(run: Run, state: State) -> None:
