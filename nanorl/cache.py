@@ -127,6 +127,7 @@ def encode_file(path: str, encode: Encoder, tokenizer: Tokenizer, max_len: int) 
             pending.append((pool.submit(encode_chunk, chunk), size))
             bar.update(size)
         yield from (future.result() for future, _ in pending)
+        bar.update(os.path.getsize(path) - bar.n)  # sizes are in characters, which may be fewer than the bytes
 
 
 def chunks(path: str) -> Iterator[tuple[list[tuple[str, dict]], int]]:

@@ -153,6 +153,13 @@ def test_any_change_rebuilds_the_cache_unless_a_tag_pins_it(tag, capsys, monkeyp
     assert builds() == (1 if tag else 6) and ("pinned by --cache-tag v1" in capsys.readouterr().out) == bool(tag)
 
 
+def test_the_progress_bar_ends_full_for_text_of_several_bytes_a_character(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    Path("a.jsonl").write_text(json.dumps({"text": "字" * 99}, ensure_ascii=False), "utf-8")
+    load("a.jsonl", encode=encode_text)
+    assert "100%" in capsys.readouterr().err
+
+
 def test_a_pinned_cache_outlives_its_file(capsys):
     flags = ("--model tiny --dry-run --cache-tag v1 --data", write_rows("a.jsonl", ROWS))
     fit(*flags)
