@@ -37,10 +37,10 @@ def test_two_ranks_equal_one_for_every_algorithm(fresh):
 
 
 def test_a_run_saved_on_two_ranks_continues_with_the_same_batches_on_one_or_three(fresh):
-    flags = f"{job('sft', fresh)} --steps 5 --save-every 2"
+    flags = f"{job('sft', fresh)} --steps 8 --save-every 4"  # resumes in mid-epoch, and goes on into the next
     launch(flags, "--out whole", ranks=2)
     for out in ("one", "three"):  # what a kill in the last step leaves
-        shutil.copytree("whole", out, ignore=shutil.ignore_patterns("model", "step-000005"))
+        shutil.copytree("whole", out, ignore=shutil.ignore_patterns("model", "step-000008"))
     fit(flags, "--out one")
     assert "Resuming three after step 4" in launch(flags, "--out three", ranks=3)
     for out in ("one", "three"):

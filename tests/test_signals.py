@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shlex
 import signal
 import time
@@ -46,8 +47,10 @@ def test_a_signal_saves_and_prints_the_command(fresh, number, ranks):
     process.send_signal(number)
     assert process.wait(60) != 0
     (out,) = Path("runs").iterdir()
-    assert saved(out)[-1] == len(metrics(out))
-    command = said().split(f"Saved step {len(metrics(out))}. To resume:\n")[1].splitlines()[0]
+    last = len(metrics(out))
+    assert saved(out) in ([last], [last - 1, last])
+    assert re.findall(r"Saved step (\d+)\. To resume:", said()) == [str(step) for step in saved(out)]  # by rank 0 alone
+    command = said().split(f"Saved step {last}. To resume:\n")[1].splitlines()[0]
     assert command.endswith(f"train.py {flags} --out {out}")
     assert shlex.split(command)[0] == ("torchrun" if ranks else "python")
 
