@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if first imported later, it keeps the group alive, whose threads can then abort the exit
 from torch import Tensor
 
 from nanorl.errors import EXPECTED, UserError

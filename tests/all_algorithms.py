@@ -21,3 +21,5 @@ if __name__ == "__main__":
     with process_group():
         for args in json.loads(Path(sys.argv[1]).read_text()):
             train.main(args)
+    threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    assert not [name for name in threads if "gloo" in name], "a gloo thread that outlives its group can abort the exit"
