@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,15 +50,16 @@ from nanorl.losses import (
     dpo_loss,
     kd_loss,
     kl_estimate,
+    sampler_weight,
     shifted_ce,
     value_loss,
 )
-from nanorl.model import Params, head
-from nanorl.optim import State, adamw_, cosine_lr, views
-from nanorl.packing import Batch, by_sample, by_token, pack, pair_sums, per_pair, per_token
+from nanorl.model import Model, Params, head
+from nanorl.optim import State, adamw_, cosine_lr, l2_norm, leaves_into, views
+from nanorl.packing import Batch, by_position, pack, pair_sums, per_pair, per_token
 from nanorl.report import how_to_resume, next_commands, reporter, say, summary
 from nanorl.rollout import torch_rollout
-from nanorl.run import Algorithm, Run, critic, load_weights, merged_policy, plan, policy
+from nanorl.run import Algorithm, Run, critic, load_weights, plan, policy, working_copy_
 from nanorl.servers import check_server, mismatch, wait_for_server
 from nanorl.signals import deferred_signals
 
@@ -78,16 +80,21 @@ def next_token_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
 # ── Preferences: DPO and reward models ──
 
 
+def as_written(run: Run, out: Outputs, batch: Batch) -> Tensor:
+    """The log-probs of the data's own tokens. [N]"""
+    return target_logprobs(out, batch)
+
+
 def prepare_dpo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
     assert run.reference is not None
     (batches,), _ = prepare_rows(run, params, examples, step)
     for batch in batches:
-        batch.extra["reference"] = target_logprobs(forward(run.reference, run.compute, batch), batch)
+        batch.extra["reference"] = infer(run, as_written, run.reference, batch)
     return [batches], {}
 
 
 def preference_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
-    chosen, rejected = pair_sums(target_logprobs(out, batch), batch)
+    chosen, rejected = pair_sums(as_written(run, out, batch), batch)
     ref_chosen, ref_rejected = pair_sums(batch.extra["reference"], batch)
     ratios, ref_ratios = chosen - rejected, ref_chosen - ref_rejected
     return {"loss": dpo_loss(ratios, ref_ratios, run.cfg.beta), "margin": run.cfg.beta * (ratios - ref_ratios)}
@@ -110,9 +117,9 @@ def record_logprobs_(run: Run, params: Params, updates: Updates) -> None:
     """The reference's log-probs, and `old`, the policy's own before any update. One update alone needs no `old`."""
     for batch in chain(*updates):
         if run.reference:
-            batch.extra["reference"], _ = as_sampled(run, forward(run.reference, run.compute, batch), batch)
+            batch.extra["reference"], _ = infer(run, as_sampled, run.reference, batch)
         if len(updates) * run.cfg.passes > 1:
-            batch.extra["old"], _ = as_sampled(run, forward(policy(run, params), run.compute, batch), batch)
+            batch.extra["old"], _ = infer(run, as_sampled, policy(run, params), batch)
 
 
 def prepare_grpo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
@@ -135,9 +142,11 @@ def prepare_ppo(run: Run, params: Params, examples: list[Example], step: int) ->
     for batch in chain(*updates):
         values = scores(forward(critic(run, params), run.compute, batch))
         scored = per_token(batch) * batch.extra["reward"].isfinite()
-        mask, reward = by_sample(scored, batch), by_sample(batch.extra["reward"].nan_to_num(), batch)
-        last = mask.cumsum(1) == mask.sum(1, keepdim=True)
-        advantages, returns = (by_token(t, batch) for t in gae(reward * last, by_sample(values, batch), mask))
+        mask, reward, value = (
+            by_position(t, batch)[None] for t in (scored, batch.extra["reward"].nan_to_num(), values)
+        )
+        last = mask > mask.roll(-1)
+        advantages, returns = (t[0, batch.index] * scored for t in gae(reward * last, value, mask))
         batch.extra |= {"advantage": advantages, "value": values, "return": returns, "scored": scored}
     whiten_(list(chain(*updates)))
     return updates * run.cfg.passes, metrics
@@ -164,6 +173,8 @@ def policy_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
         loss = cispo_loss(logp, old, advantages, cfg.cispo_cap)
     else:
         loss = clipped_loss(logp, old, advantages, cfg.clip_low, cfg.clip_high)
+    if cfg.sampler_cap:
+        loss = loss * sampler_weight(old, batch.extra["sampled"], cfg.sampler_cap)
     return terms | {"loss": loss + cfg.beta * terms.get("kl", 0), "drift": kl_estimate(old, logp)}
 
 
@@ -203,11 +214,12 @@ def distill_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
     cfg, vocab, teacher_head = run.cfg, run.sampler.vocab, head(run.teacher.params)
 
     def chunk(hidden: Tensor, student_head: Tensor, teacher_hidden: Tensor, targets: Tensor) -> Tensor:
-        student, teacher = logits_of(hidden, student_head), logits_of(teacher_hidden, teacher_head[:vocab])
+        student = logits_of(hidden, student_head)[..., :vocab]
+        teacher = logits_of(teacher_hidden, teacher_head)[..., :vocab]
         kd = kd_loss(teacher, student, cfg.kd_temperature)[0, :-1]
         return torch.stack([shifted_ce(student, labels_of(targets))[0], kd], 1)
 
-    ce, kd = over_chunks(chunk, batch, out["hidden"], out["head"][:vocab], batch.extra["teacher"], batch.targets).T
+    ce, kd = over_chunks(chunk, batch, out["hidden"], out["head"], batch.extra["teacher"], batch.targets).T
     terms = watch(run, out, batch)[1] if "sampled" in batch.extra else {}
     return terms | {"loss": cfg.alpha * ce + (1 - cfg.alpha) * kd, "ce": ce, "kd": kd}
 
@@ -234,6 +246,11 @@ ALGORITHMS = {
 # fmt: on
 
 # ── The gradient ──
+
+
+def infer(run: Run, read: Callable, model: Model, batch: Batch) -> Any:
+    """`read(run, outputs, batch)` for a model that is not being trained, compiled as a loss is."""
+    return jit(read, run.compute)(run, detached(forward(model, run.compute, batch), batch, run.compute), batch)
 
 
 def outputs(run: Run, params: Params, batch: Batch) -> Outputs:
@@ -264,7 +281,7 @@ def value_and_grad(run: Run, out: Outputs, batch: Batch, free: list[str], scale:
 
 
 def micro_step_(run: Run, params: Params, batch: Batch, scale: float) -> Terms:
-    """One micro-batch's sums. Parameters that require a gradient have that of scale·loss added to their `.grad`.
+    """One micro-batch's sums. Parameters that require a gradient get that of scale·loss.
 
     torch.func differentiates the head and the loss, and autograd carries that back through the blocks.
     Split so, one compiled block serves every layer.
@@ -282,18 +299,22 @@ def total_weight(run: Run, batches: list[Batch]) -> float:
     return sum(gather(float(sum(run.algo.weight(batch).sum() for batch in batches))))
 
 
-def gradient_(run: Run, state: State, batches: list[Batch], total: float, flat: Tensor) -> dict[str, float]:
-    """Put the gradient of the mean loss over all micro-batches and ranks in `flat`, and return each term's mean."""
-    leaves = {name: tensor.detach().requires_grad_() for name, tensor in state.params.items()}
-    for name, grad in views(flat.zero_(), leaves).items():
-        leaves[name].grad = grad
+def gradient_(
+    run: Run, state: State, batches: list[Batch], total: float, flat: Tensor, params: Params | None = None
+) -> dict[str, float]:
+    """Put the gradient of the mean loss over all micro-batches and ranks in `flat`, and return each term's mean.
+
+    `params` is the working copy of the state's weights, if there is one that is up to date.
+    """
+    params = params or working_copy_(run, state.params)
+    leaves = leaves_into(views(flat.zero_(), params), params)
     scale = state.loss_scale if run.compute.dtype == torch.float16 else 1.0
-    sums = add_up([micro_step_(run, leaves, batch, scale / total) for batch in batches])
+    sums = add_up([micro_step_(run, leaves if batch.backward else params, batch, scale / total) for batch in batches])
     add_up_(flat)
-    norm = float(torch.nn.utils.get_total_norm(flat.split(2**18))) / scale
+    norm = float(l2_norm(flat)) / scale
     if not math.isfinite(norm) and math.isfinite(sums["loss"]) and scale > 1:  # fp16 overflowed: try a lower scale
         state.loss_scale /= 2
-        return gradient_(run, state, batches, total, flat)
+        return gradient_(run, state, batches, total, flat, params)
     flat *= min(1.0, run.cfg.grad_clip / (norm + 1e-6)) / scale
     return {name: value / total for name, value in sums.items()} | {"grad_norm": norm}
 
@@ -307,13 +328,14 @@ def step_(run: Run, state: State, flat: Tensor, before_change: Callable[[], None
     rates = (cfg.lr, cfg.lr if cfg.critic_lr is None else cfg.critic_lr)
     lr, critic_lr = (cosine_lr(state.step, rate, run.steps, cfg.warmup) for rate in rates)
     examples = take(run.data, batch_numbers(len(run.data.lengths), cfg.batch_size, cfg.seed, state.step))
+    params = working_copy_(run, state.params)
     with torch.no_grad():
-        updates, metrics = run.algo.prepare(run, state.params, examples, state.step)
+        updates, metrics = run.algo.prepare(run, params, examples, state.step)
     first, finite = dict[str, float](), True
     for batches in updates:
         if not (total := total_weight(run, batches)):
             continue
-        means = gradient_(run, state, batches, total, flat)
+        means = gradient_(run, state, batches, total, flat, params if state.updates == applied else None)
         if not first:
             first = means
             check_server(cfg, means)
@@ -334,18 +356,18 @@ def step_(run: Run, state: State, flat: Tensor, before_change: Callable[[], None
 @torch.no_grad()
 def evaluate(run: Run, state: State) -> dict:
     """The algorithm's own terms on the held-out rows, and the rewards of greedy answers to the held-out prompts."""
-    metrics = {}
+    metrics, params = {}, working_copy_(run, state.params)
     if run.held_out:
         local = replace(run, engine=partial(torch_rollout, run.source.arch, run.compute, run.sampler))
         numbers, sums, total = np.arange(len(run.held_out.lengths)), [], 0.0
         for start in numbers[::256]:
-            updates, _ = run.algo.prepare(local, state.params, take(run.held_out, numbers[start : start + 256]), start)
+            updates, _ = run.algo.prepare(local, params, take(run.held_out, numbers[start : start + 256]), start)
             batches = list(dict.fromkeys(chain(*updates)))
-            sums += [micro_step_(run, state.params, batch, 1.0) for batch in batches]
+            sums += [micro_step_(run, params, batch, 1.0) for batch in batches]
             total += total_weight(run, batches)
         metrics = {name: value / total for name, value in add_up(sums).items()}
     if run.questions:
-        model = merged_policy(run, state.params)
+        model = policy(run, params)
         metrics |= score_answers(model, run.source.tokenizer, run.compute, run.questions, run.rewards, run.cfg)
     if metrics:
         say(f"Held out, after step {state.step}:  {summary(metrics, ['accuracy', 'reward', 'loss', 'kd'])}")

@@ -1,5 +1,6 @@
 """The seven formulas that training goes through. train.py shows how they fit together."""
 
+from nanorl import compat as compat
 from nanorl.advantages import gae, grpo_advantages
 from nanorl.losses import dpo_loss, kd_loss, shifted_ce
 from nanorl.optim import cosine_lr

@@ -1,6 +1,7 @@
 """From rewards to advantages: how much better a reply, or a token, did than expected."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -24,12 +25,15 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float = 1.0, lam: 
     Both are 0 where `mask` is, and nothing flows in from there.
     Schulman et al. 2015, "Generalized Advantage Estimation", arXiv:1506.02438.
     """
+
+    def ahead(x: Tensor, steps: int) -> Tensor:
+        return F.pad(x[:, steps:], (0, steps))
+
     mask = mask.bool()
     values = values.where(mask, 0.0)
-    advantages = torch.zeros_like(rewards + values)
-    advantage = next_value = values.new_zeros(len(values))
-    for t in reversed(range(values.shape[1])):
-        delta = rewards[:, t] + gamma * next_value - values[:, t]
-        advantage = (delta + gamma * lam * advantage).where(mask[:, t], 0.0)
-        advantages[:, t], next_value = advantage, values[:, t]
+    advantages = (rewards + gamma * ahead(values, 1) - values).where(mask, 0.0)
+    decay = gamma * lam * mask.to(advantages.dtype)
+    for doubling in range((mask.shape[1] - 1).bit_length()):  # each round doubles the number of δ that A[t] holds
+        advantages = advantages + decay * ahead(advantages, 2**doubling)
+        decay = decay * ahead(decay, 2**doubling)
     return advantages, advantages + values

@@ -26,6 +26,7 @@ from nanorl.hf import read_weights, write_adapter, write_model
 from nanorl.lora import merge
 from nanorl.optim import State, split_critic
 from nanorl.report import LOGS, how_to_resume, say
+from nanorl.rounding import rounded
 from nanorl.run import Run
 from nanorl.signals import on_signal
 
@@ -182,12 +183,12 @@ def exported_step(out: Path) -> int | None:
 
 
 def export(run: Run, state: State) -> None:
-    """OUT/adapter under LoRA, then OUT/model in fp32, since bf16 would round small changes away."""
+    """OUT/adapter under LoRA, then OUT/model in the compute type, rounded as it was in training."""
     cfg, params = run.cfg, {name: tensor.cpu() for name, tensor in split_critic(state.params)[0].items()}
     if cfg.lora_rank:
         with publish(Path(f"{cfg.out}", "adapter")) as new:
             write_adapter(new, run.source, params, cfg.lora_rank, cfg.lora_targets)
-        # The base in memory is rounded to the compute type, so it is read again.
+        # The base in memory may be rounded already, so it is read again.
         params = merge({name: t.float() for name, t in read_weights(run.source, cfg.seed).items()}, params)
     with publish(Path(f"{cfg.out}", "model")) as new:
-        write_model(new, run.source, params, state.step)
+        write_model(new, run.source, rounded(params, run.compute.dtype), state.step)

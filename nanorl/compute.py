@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +14,9 @@ from nanorl.config import Hardware
 from nanorl.distributed import local_device
 from nanorl.model import Params
 from nanorl.packing import Layout
+from nanorl.rounding import round_stochastically
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-ROW = 1024  # tokens. Attention costs a row's width squared, and rows much shorter than this are hard to fill
 
 
 @dataclass(frozen=True)
@@ -25,21 +26,21 @@ class Compute:
     compiled: bool
     recompute: bool
     decode_rows: int
+    longest: int = 0  # sample, where that is known
 
 
-def choose_compute(cfg: Hardware, longest: int = 0, spare: int = 0) -> Compute:
-    """Rows fit `longest` tokens, and `spare` more if a micro-batch has room."""
+def choose_compute(cfg: Hardware, longest: int = 0, spare: int = 0, most: int | None = None) -> Compute:
+    """No sample or pair is over `longest` tokens, and no step over `most`. `spare` is ignored."""
     device = local_device()
     cuda = device.type == "cuda"
     usual = "fp32" if not cuda else "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     dtype = DTYPES[usual] if cfg.dtype == "auto" else DTYPES.get(cfg.dtype) or getattr(torch, cfg.dtype)
-    compiled, tokens = (
-        cfg.compile == "on" or cfg.compile == "auto" and cuda,
-        cfg.micro_tokens or (8192 if cuda else 2048),
-    )
-    width = max(longest, min(tokens, max(ROW, longest + spare)))
+    compiled = cfg.compile == "on" or cfg.compile == "auto" and cuda
+    tokens = cfg.micro_tokens or (8192 if cuda else 2048)
+    if compiled and most:  # the compiled head is cut into chunks to suit this size
+        tokens = min(tokens, max(most, 1024))
     return Compute(
-        Layout(tokens, -(-width // 16) * 16, compiled, device), dtype, compiled, cfg.recompute, cfg.decode_rows
+        Layout(tokens, max(longest, tokens), compiled, device), dtype, compiled, cfg.recompute, cfg.decode_rows, longest
     )
 
 
@@ -52,14 +53,27 @@ def keep_freed_memory() -> None:
 
 
 def frozen(params: Params, compute: Compute) -> Params:
-    """A copy that is not trained: on the device, in the compute type."""
-    return {name: tensor.to(compute.layout.device, compute.dtype, copy=True) for name, tensor in params.items()}
+    """A copy that is not trained: on the device, and rounded as the policy is, so that the two start equal."""
+    device, dtype = compute.layout.device, compute.dtype
+    return {name: round_stochastically(tensor.to(device, copy=True), dtype) for name, tensor in params.items()}
 
 
 @cache
 def jit(function: Callable, compute: Compute) -> Callable:
-    """`function`, compiled as one graph if the run compiles."""
-    return torch.compile(function, fullgraph=True, dynamic=False) if compute.compiled else function
+    """`function`, compiled as one graph if the run compiles. The first size of each tensor argument may vary."""
+    if not compute.compiled:
+        return function
+    torch._dynamo.config.recompile_limit = 64  # a graph for each model, with and without a gradient; 8 is too few
+    # Mixed-order kernels are for long batches only, so the first such batch would be compiled anew.
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, options={"triton.mix_order_reduction": False})
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        varies(compute, *(arg for arg in args if isinstance(arg, Tensor) and arg.ndim))
+        # A gradient inside `function` must be traced on this thread. On CUDA's own, torch 2.11 fails to record guards.
+        with torch.autograd.set_multithreading_enabled(False):
+            return compiled(*args, **keywords)
+
+    return call
 
 
 def varies(compute: Compute, *tensors: Tensor, dim: int = 0) -> None:

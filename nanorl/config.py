@@ -107,6 +107,8 @@ class Losses:
     """Its upper bound."""
     cispo_cap: float = 5.0
     """`--loss cispo` caps the ratio at this."""
+    sampler_cap: float = 2.0
+    """RL weights a token by its probability in the trainer over that in the sampler, up to this. 0 is off."""
     teacher: str | None = None
     """Distillation's teacher: a Hub id or a folder."""
     alpha: float = 0.5
@@ -263,6 +265,7 @@ def check(cfg: Config) -> None:
     require(cfg.max_len >= 2, "--max-len must be at least 2")
     require(cfg.alpha <= 1 and cfg.top_p <= 1, "--alpha and --top-p must be at most 1")
     require(cfg.clip_low <= 1 <= cfg.clip_high, "--clip-low and --clip-high bound a ratio, so 1 must lie between them")
+    require(not 0 < cfg.sampler_cap < 1, "--sampler-cap bounds a ratio near 1, so it must be at least 1, or 0 for off")
     require(cfg.model == "tiny" or not (cfg.shape or cfg.tokenizer), "--shape and --tokenizer need --model tiny")
     require((cfg.rollout != "torch") == bool(cfg.rollout_url), "--rollout sglang or vllm goes with --rollout-url")
     require(cfg.lora_targets, "--lora-targets needs at least one name")

@@ -59,10 +59,11 @@ def gather(value: T) -> list[T]:
 
 def add_up(parts: list[dict[str, Tensor]]) -> dict[str, float]:
     """Each named number, summed over the list and over the ranks. A rank's list may be empty."""
+    names = [name for part in parts for name in part]
+    values = torch.stack([value for part in parts for value in part.values()]).tolist() if names else []  # one wait
     sums: dict[str, float] = defaultdict(float)
-    for part in chain(*gather([{name: float(value) for name, value in part.items()} for part in parts])):
-        for name, value in part.items():
-            sums[name] += value
+    for name, value in chain(*gather(list(zip(names, values)))):
+        sums[name] += value
     return dict(sums)
 
 

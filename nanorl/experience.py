@@ -13,8 +13,8 @@ from nanorl.distributed import add_up, gather, together
 from nanorl.model import Params
 from nanorl.packing import Batch, Group, as_sample, pack, split_group
 from nanorl.rewards import Reward, score
-from nanorl.rollout import Reply
-from nanorl.run import Run, merged_policy
+from nanorl.rollout import Reply, torch_rollout
+from nanorl.run import Run, merged_policy, policy
 from nanorl.tokenizer import Tokenizer, decode
 
 
@@ -61,7 +61,9 @@ def collect(run: Run, params: Params, examples: list[Example], step: int) -> tup
     uniform = np.zeros((len(examples), cfg.group_size, cfg.max_new_tokens), np.float32)
     for draws, example in zip(uniform, examples):  # the same numbers whichever rank has the prompt
         draws[:] = np.random.RandomState([cfg.seed, step, example.place]).randint(2**24, size=draws.shape) / 2**24
-    replies = run.engine(merged_policy(run, params).params, prompts, torch.from_numpy(uniform))
+    built_in = getattr(run.engine, "func", None) is torch_rollout  # any other engine knows nothing of adapters
+    model = policy(run, params) if built_in else merged_policy(run, params)
+    replies = run.engine(model.params, prompts, torch.from_numpy(uniform))
     records = judge(run.source.tokenizer, run.rewards, examples, replies)
     rewards = np.array([[record["reward"] for record in group] for group in records], np.float32)
     everyone = from_all_ranks(records)

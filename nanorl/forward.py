@@ -3,8 +3,9 @@
 from __future__ import annotations  # the compiler cannot trace the annotations of inner functions
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -12,31 +13,59 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from nanorl.attention import Attention, packed_attention
 from nanorl.compute import Compute, jit, varies
 from nanorl.losses import IGNORE, entropy, shifted_ce
-from nanorl.model import EMBEDDING, Model, block, head, hidden_states
-from nanorl.packing import Batch, attention_masks
+from nanorl.model import EMBEDDING, Arch, Model, Params, after_attention, head, layers, qkv, rms_norm, rope_table
+from nanorl.packing import Batch
 from nanorl.sampling import apply_temperature
 
 Outputs = dict[str, Tensor]
-LOGITS_AT_ONCE = {"cuda": 2**28, "cpu": 2**26}
+LOGITS_AT_ONCE = {"cuda": 2**28, "cpu": 2**26}  # and 8 times as many in compiled code, which makes fewer copies
+
+
+def block(
+    arch: Arch, compute: Compute, p: Params, x: Tensor, rope: Tensor, real: Tensor, attention: Attention
+) -> tuple[Tensor, Tensor]:
+    """One layer. [T,D] -> [T,D] and the balance term. Each half is compiled once, for all layers and lengths."""
+    q, k, v = jit(qkv, compute)(arch, p, x, rope)
+    routed = "mlp.gate.weight" in p  # an expert's share of the tokens has no fixed size, and may be empty
+    second_half = after_attention if routed else jit(after_attention, compute)
+    return second_half(arch, p, x, attention(q, k, v), real)
+
+
+def transformer(
+    model: Model, compute: Compute, ids: Tensor, positions: Tensor, real: Tensor, attentions: Iterable[Attention]
+) -> tuple[Tensor, Tensor]:
+    """[T] -> [T,D], before the last norm, and the sum of the balance terms. `real` [T] is false on padding.
+
+    Training, prefill and decoding differ only in each layer's attention.
+    """
+    layer = partial(block, model.arch, compute)
+    if compute.recompute and torch.is_grad_enabled():
+        layer = partial(checkpoint, layer, use_reentrant=False)
+    x = F.embedding(ids, model.params[EMBEDDING]).to(compute.dtype)
+    rope, balances = rope_table(model.arch, positions), []
+    for p, attention in zip(layers(model.params), attentions):
+        x, balance = layer(p, x, rope, real, attention)
+        balances.append(balance)
+    return x, torch.stack(balances).float().sum()
 
 
 def forward(model: Model, compute: Compute, batch: Batch) -> Outputs:
     """`hidden` [N,D], the state that predicts each target; `head` [V,D]; and `balance`, which is 0 without experts."""
-    layer = jit(block, compute)
-    if compute.recompute and torch.is_grad_enabled():
-        layer = partial(checkpoint, layer, use_reentrant=False)
-    x, masks = F.embedding(batch.ids, model.params[EMBEDDING]).to(compute.dtype), attention_masks(batch, compute.dtype)
-    hidden, balance = hidden_states(model, x, batch.positions, masks, batch.segments > 0, layer)
-    return {"hidden": hidden[batch.index], "head": head(model.params).to(compute.dtype), "balance": balance}
+    attentions = repeat(packed_attention(model.arch, compute, batch))
+    x, balance = transformer(model, compute, batch.ids, batch.positions, batch.segments > 0, attentions)
+    hidden = rms_norm(model.arch, model.params["model.norm.weight"], x.index_select(0, batch.index))
+    return {"hidden": hidden, "head": head(model.params).to(compute.dtype), "balance": balance}
 
 
 def detached(out: Outputs, batch: Batch, compute: Compute) -> Outputs:
-    """`out` cut loose from the blocks. The compiler is told that N, unlike every other size, varies between batches."""
+    """`out` cut loose from the blocks. The compiler is told that T and N vary between batches."""
     out = {name: tensor.detach() for name, tensor in out.items()}
     per_target = [tensor for name, tensor in out.items() if name not in ("head", "balance")]
-    varies(compute, *per_target, batch.targets, batch.sample, *batch.extra.values())
+    varies(compute, *per_target, batch.index, batch.targets, batch.sample, *batch.extra.values())
+    varies(compute, batch.ids, batch.positions, batch.segments, batch.parents)
     return out
 
 
@@ -64,12 +93,15 @@ class Recompute(torch.autograd.Function):
 
 def over_chunks(f: Callable, batch: Batch, hidden: Tensor, head: Tensor, *others: Tensor) -> Tensor:
     """`f(hidden, head, *others)` a few tokens at a time, so that the logits [N,V] never exist all at once."""
-    excess = len(batch.ids) * len(head) / LOGITS_AT_ONCE[hidden.device.type]
+    tokens, limit = len(hidden), LOGITS_AT_ONCE[hidden.device.type]
+    if torch.compiler.is_compiling():  # one graph must serve every batch
+        tokens, limit = batch.capacity, 8 * limit
+    excess = tokens * len(head) / limit
     if excess <= 1:
         return f(hidden, head, *others)
     count = min(2 ** math.ceil(math.log2(excess)), 64)  # divides a padded N
-    pieces = zip(*(tensor.chunk(count) for tensor in (hidden, *others)))
-    return torch.cat([Recompute.apply(f, first, head, *rest) for first, *rest in pieces])
+    chunks = [(first, head, *rest) for first, *rest in zip(*(tensor.chunk(count) for tensor in (hidden, *others)))]
+    return torch.cat([Recompute.apply(f, *chunk) if hidden.requires_grad else f(*chunk) for chunk in chunks])
 
 
 def logits_of(hidden: Tensor, head: Tensor) -> Tensor:
@@ -95,10 +127,10 @@ def sampled_logprobs(out: Outputs, batch: Batch, vocab: int, temperature: float)
     """Log-probs and entropies as the sampler sees them: over the real tokens, at its temperature. [N], [N]"""
 
     def chunk(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-        logits = apply_temperature(logits_of(hidden, head), temperature)
+        logits = apply_temperature(logits_of(hidden, head)[..., :vocab], temperature)
         return torch.stack([-shifted_ce(logits, labels_of(targets))[0], entropy(logits)[0, :-1]], 1)
 
-    return over_chunks(chunk, batch, out["hidden"], out["head"][:vocab], batch.targets).unbind(1)
+    return over_chunks(chunk, batch, out["hidden"], out["head"], batch.targets).unbind(1)
 
 
 def scores(out: Outputs) -> Tensor:

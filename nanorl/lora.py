@@ -8,6 +8,7 @@ import torch
 
 from nanorl.errors import require
 from nanorl.model import LORA_SCALE, Params
+from nanorl.rounding import round_stochastically
 
 
 def new_adapter(base: Params, rank: int, targets: tuple[str, ...], seed: int) -> Params:
@@ -30,5 +31,6 @@ def merge(base: Params, adapter: Params) -> Params:
     for name, a in adapter.items():
         if name.endswith(".lora_A.weight"):
             target, b = name.replace(".lora_A", ""), adapter[name.replace("lora_A", "lora_B")]
-            merged[target] = torch.addmm(base[target].float(), b, a, alpha=LORA_SCALE).to(base[target].dtype)
+            exact = torch.addmm(base[target].float(), b.float(), a.float(), alpha=LORA_SCALE)
+            merged[target] = round_stochastically(exact, base[target].dtype)
     return merged

@@ -59,6 +59,14 @@ def cispo_loss(logp: Tensor, old: Tensor, advantages: Tensor, cap: float = 5.0) 
     return -(logp - old).exp().clamp(max=cap).detach() * advantages * logp
 
 
+def sampler_weight(old: Tensor, sampled: Tensor, cap: float = 2.0) -> Tensor:
+    """min(exp(old - sampled), cap), with no gradient: it makes up for a sampler that rounds differently. All [N].
+
+    Truncated importance sampling. Ionides 2008; for language models, Yao et al. 2025.
+    """
+    return (old - sampled).detach().exp().clamp(max=cap)
+
+
 def kl_estimate(logp: Tensor, other: Tensor) -> Tensor:
     """exp(d) - d - 1 with d = min(other - logp, 20). Over tokens drawn from p, its mean is KL(p ‖ other). All [N].
 

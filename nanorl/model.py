@@ -2,16 +2,15 @@
 
 The families differ in which tensors they have: biases, norms on queries and keys, a router.
 Tokens lie along one axis, T. D is the model's width, H the number of heads and E a head's width.
-Weights are cast to the activations' type where they are used, so fp32 master weights need no second copy.
+`forward.py` stacks these parts into layers.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange, repeat
 from torch import Tensor
 
 Params = dict[str, Tensor]
@@ -56,9 +55,15 @@ def rms_norm(arch: Arch, weight: Tensor, x: Tensor) -> Tensor:
     return F.rms_norm(x, weight.shape, weight.to(x.dtype), arch.norm_eps)
 
 
+@cache
+def frequencies(arch: Arch, device: torch.device) -> Tensor:
+    """Kept, since a copy to the GPU makes the host wait."""
+    return torch.tensor(arch.frequencies, device=device)
+
+
 def rope_table(arch: Arch, positions: Tensor) -> Tensor:
     """Cosine and sine of position·frequency. [T] -> [T,2,E/2]."""
-    angles = positions[:, None] * torch.tensor(arch.frequencies, device=positions.device)
+    angles = positions[:, None] * frequencies(arch, positions.device)
     return torch.stack([angles.cos(), angles.sin()], 1)
 
 
@@ -77,23 +82,13 @@ def qkv(arch: Arch, p: Params, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor,
     return rotate(q, rope), rotate(k, rope), v
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor]) -> Tensor:
-    """softmax(q·kᵀ/√E + mask)·v. [T,H,E] -> [T,H·E]. Each mask, [R,1,W,W], covers the next R rows of W tokens."""
-    heads, sizes, outputs = q.shape[1], [len(mask) * mask.shape[-1] for mask in masks], []
-    for mask, *parts in zip(masks, q.split(sizes), k.split(sizes), v.split(sizes)):
-        # Each key head serves g query heads. It is repeated, since not every fused kernel can share it under a mask.
-        q, k, v = (repeat(x, "(r w) h e -> r (h g) w e", r=len(mask), g=heads // x.shape[1]) for x in parts)
-        outputs.append(rearrange(F.scaled_dot_product_attention(q, k, v, mask), "r h w e -> (r w) (h e)"))
-    return torch.cat(outputs)
-
-
 def mlp(p: Params, name: str, x: Tensor) -> Tensor:
     """down(silu(gate(x))·up(x)). [T,D] -> [T,D]. Shazeer 2020, arXiv:2002.05202."""
     return linear(p, f"{name}.down_proj", F.silu(linear(p, f"{name}.gate_proj", x)) * linear(p, f"{name}.up_proj", x))
 
 
 def mixture(arch: Arch, p: Params, x: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """Send each real token through its top experts. [T,D], [T] -> [T,D] and the balance term.
+    """Send each token through its top experts; padding has no weight. [T,D], [T] -> [T,D] and the balance term.
 
     That is (number of experts)·Σ f·P, with f an expert's share of the tokens and P its mean probability: 1 when even.
     Fedus et al. 2021, "Switch Transformers", arXiv:2101.03961.
@@ -103,10 +98,12 @@ def mixture(arch: Arch, p: Params, x: Tensor, real: Tensor) -> tuple[Tensor, Ten
     if arch.renormalise:
         weights = F.normalize(weights, p=1, dim=-1)
     routed = torch.zeros_like(probs).scatter(1, chosen, 1.0) * real[:, None]
-    y = torch.zeros_like(x)
-    for expert in range(probs.shape[1]):
-        token, slot = ((chosen == expert) & real[:, None]).nonzero().unbind(1)
-        y.index_add_(0, token, mlp(p, f"mlp.experts.{expert}", x[token]) * weights[token, slot, None].to(x.dtype))
+    order = chosen.flatten().argsort(stable=True)  # each choice of each token, sorted by expert
+    token = order // arch.experts_per_token
+    counts = (chosen.view(-1, 1) == torch.arange(probs.shape[1], device=x.device)).sum(0).tolist()  # the host waits
+    shares = x.index_select(0, token).split(counts)
+    outputs = torch.cat([mlp(p, f"mlp.experts.{i}", share) for i, share in enumerate(shares) if len(share)])
+    y = torch.zeros_like(x).index_add_(0, token, outputs * weights.view(-1, 1)[order].to(x.dtype))
     return y, probs.shape[1] * (routed.sum(0) / routed.sum() * probs.sum(0) / real.sum()).sum()
 
 
@@ -118,11 +115,6 @@ def after_attention(arch: Arch, p: Params, x: Tensor, attended: Tensor, real: Te
     return x + y, balance
 
 
-def block(arch: Arch, p: Params, x: Tensor, rope: Tensor, masks: list[Tensor], real: Tensor) -> tuple[Tensor, Tensor]:
-    """One transformer layer. [T,D] -> [T,D] and the balance term. `real` [T] is false on padding."""
-    return after_attention(arch, p, x, attend(*qkv(arch, p, x, rope), masks), real)
-
-
 def layers(params: Params) -> list[Params]:
     """Each layer's tensors without "model.layers.N.", so that one compiled block serves them all."""
     found: dict[int, Params] = defaultdict(dict)
@@ -131,17 +123,6 @@ def layers(params: Params) -> list[Params]:
             _, _, number, rest = name.split(".", 3)
             found[int(number)][rest] = tensor
     return [found[number] for number in sorted(found)]
-
-
-def hidden_states(
-    model: Model, x: Tensor, positions: Tensor, masks: list[Tensor], real: Tensor, block: Callable = block
-) -> tuple[Tensor, Tensor]:
-    """From embedded tokens to the last hidden states. [T,D] -> [T,D] and the sum of the layers' balance terms."""
-    rope, total = rope_table(model.arch, positions), torch.zeros((), device=x.device)
-    for p in layers(model.params):
-        x, balance = block(model.arch, p, x, rope, masks, real)
-        total = total + balance
-    return rms_norm(model.arch, model.params["model.norm.weight"], x), total
 
 
 def head(params: Params) -> Tensor:

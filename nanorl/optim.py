@@ -3,6 +3,7 @@
 import math
 import uuid
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -45,6 +46,26 @@ def views(flat: Tensor, like: Params) -> Params:
     return {name: piece.view_as(like[name]) for name, piece in zip(like, pieces)}
 
 
+def leaves_into(grads: Params, params: Params) -> Params:
+    """`params` as autograd's leaves. Each backward pass adds their gradients to `grads`, which may be wider."""
+
+    def add_(total: Tensor, leaf: Tensor) -> None:
+        assert leaf.grad is not None
+        total += leaf.grad
+        leaf.grad = None
+
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in params.items()}
+    for name, leaf in leaves.items():
+        leaf.register_post_accumulate_grad_hook(partial(add_, grads[name]))
+    return leaves
+
+
+def l2_norm(flat: Tensor) -> Tensor:
+    """The norm of the norms of short rows, since one long sum in fp32 loses its small terms."""
+    rows, rest = flat.tensor_split([len(flat) // 4096 * 4096])
+    return torch.cat([rows.view(-1, 4096).norm(dim=1), rest]).double().norm()
+
+
 def cosine_lr(step: int, lr: float, total: int, warmup: int = 0) -> float:
     """lr·(0.1 + 0.45·(1 + cos(π·step/total))), times a linear warm-up. The first update is step 0.
 
@@ -56,10 +77,11 @@ def cosine_lr(step: int, lr: float, total: int, warmup: int = 0) -> float:
 
 def adamw_(state: State, grads: Params, lr: float, critic_lr: float, weight_decay: float) -> None:
     """One update by torch's fused kernel. Loshchilov and Hutter 2017, arXiv:1711.05101."""
+    device = next(iter(grads.values())).device
     trees = [split_critic(tree) for tree in (state.params, grads, state.mean, state.square)]
     for rate, group in zip((lr, critic_lr), zip(*trees)):
         params, gradients, means, squares = (list(tree.values()) for tree in group)
-        counts = [torch.full((), float(state.updates), device=tensor.device) for tensor in params]
+        counts = list(torch.full((len(params),), float(state.updates), device=device))
         settings: dict = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, fused=True)
         adamw(params, gradients, means, squares, [], counts, lr=rate, weight_decay=weight_decay, **settings)
     state.updates += 1

@@ -8,6 +8,7 @@ parents    1 1 | 1 1 1 | 1 1
 """
 
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nanorl.losses import IGNORE
+
+TILE = 128  # tokens: what an attention kernel takes at a time
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,9 @@ Group = list[Sample]  # samples with the same prompt: a single one, a pair, or a
 class Layout:
     """How large a micro-batch is."""
 
-    tokens: int  # in a micro-batch, unless one row alone is longer
-    width: int  # in a row: enough for any sample or pair
-    fixed: bool  # pad to one shape, for the compiler. Otherwise each group is a row, and nothing is padded
+    tokens: int  # in a micro-batch, unless one group alone is longer
+    width: int  # in a group: enough for any sample or pair
+    fixed: bool  # for the compiler: pad to whole tiles, and cut every batch's logits into as many chunks
     device: torch.device
 
 
@@ -46,13 +49,14 @@ class Batch:
     positions: Tensor  # [T]
     segments: Tensor  # [T], 0 on padding
     parents: Tensor  # [T]
-    shapes: list[tuple[int, int]]  # how the T tokens divide into (rows, width)
+    shapes: list[tuple[int, int]]  # (1, length) for each run of tokens that sees no other
     index: Tensor  # [N] the token that predicts each target
     targets: Tensor  # [N], IGNORE on padding
     sample: Tensor  # [N] the sample of each target; a pair is 2i and 2i + 1
     extra: dict[str, Tensor]  # [N, ...] each: what `prepare` worked out for the loss
     tokens: int  # the samples' total length
     backward: bool = True  # false where the gradient is known to be 0
+    capacity: int = 0  # in a fixed layout, the most tokens that any micro-batch has
 
 
 def as_sample(prompt: list[int] | np.ndarray, answer: list[int], **extra: np.ndarray) -> Sample:
@@ -74,7 +78,7 @@ def packed_length(group: Group) -> int:
 
 
 def split_group(group: Group, width: int) -> list[Group]:
-    """Cut a group that is too long for a row into groups that fit. Each repeats the prompt."""
+    """Cut a group that is longer than `width` into groups that fit. Each repeats the prompt."""
     shared = shared_length(group)
     return [[group[i] for i in row] for row in fill([len(s.ids) - shared for s in group], width - shared)]
 
@@ -94,37 +98,34 @@ def fill(sizes: list[int], capacity: int) -> list[list[int]]:
 
 def pack(groups: list[Group], layout: Layout) -> list[Batch]:
     """Groups into micro-batches."""
-    bins = fill([packed_length(group) for group in groups], layout.width if layout.fixed else layout.tokens)
-    if not layout.fixed:
-        return [collate([[groups[i]] for i in batch], layout) for batch in bins]
-    height = max(layout.tokens // layout.width, 1)
-    rows = [[groups[i] for i in row] for row in bins] + [[]] * (-len(bins) % height)
-    return [collate(rows[i : i + height], layout) for i in range(0, len(rows), height)]
+    bins = fill([packed_length(group) for group in groups], layout.tokens)
+    return [collate([[groups[i]] for i in numbers], layout) for numbers in bins]
 
 
 def collate(rows: list[list[Group]], layout: Layout) -> Batch:
-    """Lay rows of groups end to end, as the top of this file shows."""
-    shapes = [(len(rows), layout.width)] if layout.fixed else [(1, sum(map(packed_length, row))) for row in rows]
-    ids, positions, segments, parents = np.zeros((4, sum(r * w for r, w in shapes)), np.int64)
+    """Lay lists of groups end to end, as the top of this file shows."""
+    lengths = [sum(map(packed_length, row)) for row in rows]
+    if layout.fixed:  # at least two tiles, since the compiler treats a size of 1 as a case of its own
+        lengths.append(max(-sum(lengths) % TILE, 2 * TILE - sum(lengths)))
+    ids, positions, segments, parents = np.zeros((4, sum(lengths)), np.int64)
     labels, owners = np.full_like(ids, IGNORE), np.zeros_like(ids)
     samples: list[Sample] = []
     at = segment = 0
-    for number, row in enumerate(rows):
-        at = number * layout.width if layout.fixed else at
-        for group in row:
-            shared, parent = shared_length(group), segment + 1
-            for sample, start, stop in [(group[0], 0, shared), *((s, shared, len(s.ids)) for s in group)]:
-                here, at, segment = slice(at, at + stop - start), at + stop - start, segment + 1
-                ids[here], labels[here] = sample.ids[start:stop], sample.labels[start:stop]
-                positions[here], segments[here], parents[here] = np.arange(start, stop), segment, parent
-                owners[here] = len(samples) + segment - parent - 1
-            samples += group
+    for group in chain(*rows):
+        shared, parent = shared_length(group), segment + 1
+        for sample, start, stop in [(group[0], 0, shared), *((s, shared, len(s.ids)) for s in group)]:
+            here = slice(at, at + stop - start)
+            at, segment = here.stop, segment + 1
+            ids[here], labels[here] = sample.ids[start:stop], sample.labels[start:stop]
+            positions[here], segments[here], parents[here] = np.arange(start, stop), segment, parent
+            owners[here] = len(samples) + segment - parent - 1
+        samples += group
 
     index = np.flatnonzero(labels[1:] != IGNORE)
-    padding = (0, -len(index) % 128 if layout.fixed else 0)
+    padding = (0, -len(index) % TILE if layout.fixed else 0)
 
     def tensor(array: np.ndarray, padding: tuple[int, int] = (0, 0), value: int = 0) -> Tensor:
-        return F.pad(torch.from_numpy(array), padding, value=value).to(layout.device)
+        return F.pad(torch.from_numpy(array), padding, value=value).to(layout.device, non_blocking=True)
 
     extra = {name: np.concatenate([s.extra[name] for s in samples], dtype=np.float32) for name in samples[0].extra}
     return Batch(
@@ -132,23 +133,14 @@ def collate(rows: list[list[Group]], layout: Layout) -> Batch:
         tensor(positions),
         tensor(segments),
         tensor(parents),
-        shapes,
+        shapes=[(1, length) for length in lengths if length],
         index=tensor(index, padding),
         targets=tensor(labels[index + 1], padding, IGNORE),
         sample=tensor(owners[index], padding),
         extra={name: tensor(array, padding) for name, array in extra.items()},
         tokens=sum(len(sample.ids) for sample in samples),
+        capacity=max(layout.tokens, layout.width) if layout.fixed else 0,
     )
-
-
-def attention_masks(batch: Batch, dtype: torch.dtype) -> list[Tensor]:
-    """For each of the batch's shapes, [R,1,W,W]: 0 where a query may see a key, else -inf."""
-    sizes, masks = [rows * width for rows, width in batch.shapes], []
-    for (rows, _), segments, parents in zip(batch.shapes, batch.segments.split(sizes), batch.parents.split(sizes)):
-        keys = segments.view(rows, 1, 1, -1)
-        seen = ((keys == segments.view(rows, 1, -1, 1)) | (keys == parents.view(rows, 1, -1, 1))).tril()
-        masks.append(torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -torch.inf))
-    return masks
 
 
 def per_token(batch: Batch) -> Tensor:
@@ -165,6 +157,11 @@ def pair_sums(values: Tensor, batch: Batch) -> Tensor:
 def per_pair(batch: Batch) -> Tensor:
     """The weights of a mean over pairs. [P]"""
     return (pair_sums(per_token(batch), batch)[0] > 0).float()
+
+
+def by_position(values: Tensor, batch: Batch) -> Tensor:
+    """Each value at the token that predicts it, and 0 elsewhere, as between any two samples. [N] -> [T]."""
+    return values.new_zeros(len(batch.ids)).index_add(0, batch.index, values * per_token(batch))
 
 
 def by_sample(values: Tensor, batch: Batch) -> Tensor:

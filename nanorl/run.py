@@ -25,6 +25,7 @@ from nanorl.packing import Batch, per_token
 from nanorl.report import say
 from nanorl.rewards import Reward, load_rewards
 from nanorl.rollout import Engine, Sampler, torch_rollout
+from nanorl.rounding import round_stochastically, rounded
 from nanorl.servers import server_rollout
 from nanorl.tasks import task_files
 from nanorl.tokenizer import Tokenizer
@@ -61,19 +62,27 @@ class Run:
     reference: Model | None = None  # the starting policy
     teacher: Model | None = None
     identity: dict = field(default_factory=dict)  # what a resumed run must share with its checkpoint
+    working: Params = field(default_factory=dict)  # in 16 bits, where `working_copy_` puts the trained weights
+
+
+def working_copy_(run: Run, masters: Params) -> Params:
+    """The trained weights in the compute type. They always land in the same tensors, which a CUDA graph reads."""
+    for name, tensor in run.working.items():
+        tensor.copy_(round_stochastically(masters[name], tensor.dtype))
+    return run.working or masters
 
 
 def policy(run: Run, params: Params) -> Model:
-    return Model(run.source.arch, run.base | split_critic(params)[0])
+    return Model(run.source.arch, run.base | rounded(split_critic(params)[0], run.compute.dtype))
 
 
 def merged_policy(run: Run, params: Params) -> Model:
-    """The policy in plain weights, for generating."""
-    return Model(run.source.arch, merge(run.base, split_critic(params)[0]))
+    """The policy in plain weights. In 16 bits, a merged adapter is right only on average."""
+    return Model(run.source.arch, merge(run.base, rounded(split_critic(params)[0], run.compute.dtype)))
 
 
 def critic(run: Run, params: Params) -> Model:
-    return Model(run.source.arch, run.base | split_critic(params)[1])
+    return Model(run.source.arch, run.base | rounded(split_critic(params)[1], run.compute.dtype))
 
 
 def check_flags(cfg: Config, algo: Algorithm) -> None:
@@ -131,9 +140,10 @@ def plan(cfg: Config, algo: Algorithm) -> Run:
     new = cfg.max_new_tokens if algo.encode is encode_prompt else 0
     if min(longest, cfg.max_len) + new > (context := source.config.get("max_position_embeddings", math.inf)):
         say(f"warning: some samples may be longer than the model's context of {context} tokens.")
-    compute = choose_compute(cfg, longest + new, spare=new)
+    replies = cfg.group_size * new
+    compute = choose_compute(cfg, longest + new, most=cfg.batch_size * (longest + replies + cfg.group_size))
     sampler = Sampler(source.tokenizer.size, source.tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
-    engine = partial(torch_rollout, source.arch, compute, sampler)
+    engine = partial(torch_rollout, source.arch, compute, sampler, kept={})
     if cfg.rollout != "torch":
         engine = partial(server_rollout, cfg, source, compute, sampler)
     steps = math.ceil((cfg.epochs or 1) * steps_per_epoch(len(data.lengths), cfg.batch_size))
@@ -189,6 +199,8 @@ def load_weights(run: Run) -> tuple[Run, State]:
         run = replace(run, teacher=Model(run.teacher_source.arch, frozen(teacher, run.compute)))
     require(all(other == identity for other in gather(identity)), "the ranks differ in their model, data or flags")
     state = new_state(trainable(run, weights))
+    if run.compute.dtype != torch.float32:
+        run = replace(run, working=rounded(state.params, run.compute.dtype))
     keep_freed_memory()
     count, dtype = sum(t.numel() for t in state.params.values()), str(run.compute.dtype).removeprefix("torch.")
     where = f"{world_size()} x {run.compute.layout.device.type}, {dtype}" + ", compiled" * run.compute.compiled

@@ -22,6 +22,7 @@ from nanorl.hf import Source, write_model
 from nanorl.model import Params
 from nanorl.report import say
 from nanorl.rollout import Reply, Sampler, trim
+from nanorl.rounding import rounded
 
 KEY_VARIABLES = {"sglang": "SGLANG_ADMIN_API_KEY", "vllm": "VLLM_API_KEY"}
 TRIES = 3
@@ -143,7 +144,7 @@ def server_rollout(
 ) -> list[list[Reply]]:
     """As `torch_rollout`, but only the shape of `uniform` counts: the server draws its own random numbers."""
     _, group, limit = uniform.shape
-    on_first_rank(lambda: push_weights(cfg, source, {name: t.to(compute.dtype) for name, t in params.items()}))
+    on_first_rank(lambda: push_weights(cfg, source, rounded(params, compute.dtype)))
     replies = together(lambda: generate(cfg, sampler, [p.tolist() for p in prompts], group, limit) if prompts else [])
     return [replies[i : i + group] for i in range(0, len(replies), group)]
 

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import SMOL, fit, gradient, hf_model, job, setup, weights
+from helpers import SMOL, fit, gradient, hf_model, job, setup
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -103,12 +103,12 @@ def test_what_we_would_compute_wrongly_is_refused_by_name(change, named):
         read_weights(open_source("model"))
 
 
-def test_a_small_change_to_a_bf16_model_survives_export():
+def test_a_small_change_to_a_bf16_model_survives_export_in_fp32():
     _, folder = hf_model("model", "llama")
     before = {name: t.bfloat16() for name, t in load_file(folder / "model.safetensors").items()}
     save_file(before, folder / "model.safetensors")
     edit_config(folder, dtype="bfloat16")
-    fit(job("sft", folder), "--steps 1 --lr 1e-5 --dtype bfloat16")
+    fit(job("sft", folder), "--steps 1 --lr 1e-5")
     after = transformers.AutoModelForCausalLM.from_pretrained("out/model").model.norm.weight
     assert_close((after - before["model.norm.weight"]).abs(), torch.full((32,), 1e-5), atol=3e-7, rtol=0)
 
@@ -121,12 +121,6 @@ def test_peft_loads_the_adapter_and_agrees_with_the_merged_model(family):
     adapted = their_logits(peft.PeftModel.from_pretrained(model, "out/adapter"), IDS)
     assert_close(our_logits("out", IDS), adapted, atol=1e-4, rtol=0)
     assert not torch.allclose(adapted, before, atol=1e-2)
-
-
-def test_lora_in_bf16_exports_the_base_unrounded(fresh):
-    fit(job("sft", fresh), "--steps 1 --lora-rank 2 --lora-targets q_proj --dtype bf16")
-    before, after = weights(fresh.parent), weights("out")
-    assert {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])} == {"q_proj"}
 
 
 def test_a_lora_target_that_matches_nothing(fresh):

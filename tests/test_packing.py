@@ -8,7 +8,19 @@ from nanorl.data import batch_numbers, deal, steps_per_epoch
 from nanorl.forward import forward, target_logprobs
 from nanorl.hf import fresh_source, read_weights
 from nanorl.model import Model
-from nanorl.packing import Layout, Sample, as_sample, by_sample, by_token, collate, pack, packed_length, split_group
+from nanorl.packing import (
+    Layout,
+    Sample,
+    as_sample,
+    by_position,
+    by_sample,
+    by_token,
+    collate,
+    pack,
+    packed_length,
+    per_token,
+    split_group,
+)
 
 CPU = torch.device("cpu")
 SOURCE = fresh_source({})
@@ -56,13 +68,23 @@ def test_any_packing_gives_each_sample_the_logprobs_it_has_alone(seed):
     assert max(map(packed_length, rows)) <= layout.width
     batches = pack(rows, layout)
     for batch in batches:
-        assert len(batch.ids) <= max(layout.tokens, layout.width)
+        assert (batch.segments > 0).sum() <= max(layout.tokens, layout.width)
         packed = logprobs(batch)
         assert torch.equal(by_token(by_sample(packed, batch), batch), packed)
+        assert torch.equal(by_position(packed, batch)[batch.index] * per_token(batch), packed)
         for names, row in zip(by_sample(batch.extra["name"], batch), by_sample(packed, batch)):
             expected = alone.pop(int(names[0]))
             assert_close(row[: len(expected)], expected, atol=1e-4, rtol=0)
-    assert not alone and (not layout.fixed or len({tuple(batch.shapes) for batch in batches}) == 1)
+    assert not alone
+
+
+def test_a_compiled_batch_is_padded_to_whole_tiles_and_no_further():
+    def sizes(*lengths):
+        return [len(batch.ids) for batch in pack([[as_sample([1], [2] * (n - 1))] for n in lengths], layout)]
+
+    layout = Layout(8192, 30_000, True, CPU)
+    assert sizes(5) == sizes(97, 97) == [256] and sizes(256, 256) == [512]
+    assert sizes(30_000, 300, 40) == [30_080, 384]
 
 
 def test_an_epochs_last_batch_is_short():
