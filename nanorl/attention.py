@@ -9,6 +9,7 @@ from __future__ import annotations  # the compiler cannot trace the annotations 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,16 @@ def packed_attention(arch: Arch, compute: Compute, batch: Batch) -> Attention:
     if compute.compiled and batch.ids.is_cuda and 2 * len(arch.frequencies) >= 16:  # its kernel's narrowest head
         return by_tiles(compute, batch)
     return by_windows(compute, batch)
+
+
+def heads_first(x: Tensor) -> Tensor:
+    """[T,H,E] -> [1,H,T,E], as torch's kernels want it."""
+    return x[None].transpose(1, 2)
+
+
+def tokens_first(x: Tensor) -> Tensor:
+    """[1,H,T,E] -> [T,H,E]"""
+    return x.transpose(1, 2).squeeze(0)
 
 
 # ── FlexAttention ──
@@ -63,21 +74,21 @@ def by_tiles(compute: Compute, batch: Batch) -> Attention:
         varies(compute, counts, chosen, dim=2)
         varies(compute, chosen, dim=3)
         lists += [counts, chosen]
-    return partial(jit(flex, compute), lists, batch.segments, batch.parents)
+    return partial(attend_in_tiles, lists, compute, batch)
 
 
-def flex(lists: list, segments: Tensor, parents: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def attend_in_tiles(lists: list[Tensor], compute: Compute, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    q, k, v = map(heads_first, (q, k, v))
+    varies(compute, q, k, v, dim=2)
+    return tokens_first(jit(flex, compute)(lists, batch.segments, batch.parents, q, k, v)).flatten(1)
+
+
+def flex(lists: list, segments: Tensor, parents: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Any:
     def mask_mod(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return sees(segments, parents, query, key)
 
-    mask = BlockMask((len(q), len(k)), *lists, BLOCK_SIZE=(TILE, TILE), mask_mod=mask_mod)  # type: ignore[misc]
-    attended = flex_attention(heads_first(q), heads_first(k), heads_first(v), block_mask=mask, enable_gqa=True)
-    return attended[0].transpose(0, 1).flatten(1)  # type: ignore[index]
-
-
-def heads_first(x: Tensor) -> Tensor:
-    """[T,H,E] -> [1,H,T,E]"""
-    return x[None].transpose(1, 2)
+    mask = BlockMask((q.shape[2], k.shape[2]), *lists, BLOCK_SIZE=(TILE, TILE), mask_mod=mask_mod)  # type: ignore[misc]
+    return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
 
 
 # ── Windows ──
@@ -124,5 +135,5 @@ def attend_in_windows(windows: list[Window], keys: Tensor, q: Tensor, k: Tensor,
         attended = F.scaled_dot_product_attention(
             heads_first(q), heads_first(k), heads_first(v), window.mask, is_causal=causal, enable_gqa=q.is_cpu
         )
-        outputs.append(attended.squeeze(0).transpose(0, 1)[-window.queries :])
+        outputs.append(tokens_first(attended)[-window.queries :])
     return torch.cat(outputs).flatten(1)

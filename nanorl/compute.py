@@ -30,7 +30,7 @@ class Compute:
 
 
 def choose_compute(cfg: Hardware, longest: int = 0, spare: int = 0, most: int | None = None) -> Compute:
-    """No sample or pair is over `longest` tokens, and no step over `most`. `spare` is ignored."""
+    """No sample or pair is over `longest` tokens. A group may have `spare` more, and a step `most` in all."""
     device = local_device()
     cuda = device.type == "cuda"
     usual = "fp32" if not cuda else "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
@@ -39,9 +39,9 @@ def choose_compute(cfg: Hardware, longest: int = 0, spare: int = 0, most: int | 
     tokens = cfg.micro_tokens or (8192 if cuda else 2048)
     if compiled and most:  # the compiled head is cut into chunks to suit this size
         tokens = min(tokens, max(most, 1024))
-    return Compute(
-        Layout(tokens, max(longest, tokens), compiled, device), dtype, compiled, cfg.recompute, cfg.decode_rows, longest
-    )
+    width = max(tokens, longest + min(spare, longest // 8))  # a little more memory, rather than a long prompt twice
+    layout = Layout(tokens, width, compiled, device)
+    return Compute(layout, dtype, compiled, cfg.recompute, cfg.decode_rows, longest)
 
 
 def keep_freed_memory() -> None:

@@ -16,7 +16,19 @@ from torch.utils.checkpoint import checkpoint
 from nanorl.attention import Attention, packed_attention
 from nanorl.compute import Compute, jit, varies
 from nanorl.losses import IGNORE, entropy, shifted_ce
-from nanorl.model import EMBEDDING, Arch, Model, Params, after_attention, head, layers, qkv, rms_norm, rope_table
+from nanorl.model import (
+    EMBEDDING,
+    Arch,
+    Model,
+    Params,
+    after_attention,
+    head,
+    layers,
+    project,
+    qkv,
+    rms_norm,
+    rope_table,
+)
 from nanorl.packing import Batch
 from nanorl.sampling import apply_temperature
 
@@ -106,7 +118,7 @@ def over_chunks(f: Callable, batch: Batch, hidden: Tensor, head: Tensor, *others
 
 def logits_of(hidden: Tensor, head: Tensor) -> Tensor:
     """[n,D] -> [1,n+1,V]. With `labels_of`, n scattered tokens become one sequence, in which t predicts t+1."""
-    return F.linear(F.pad(hidden, (0, 0, 0, 1)), head)[None]
+    return project(F.pad(hidden, (0, 0, 0, 1)), head)[None]
 
 
 def labels_of(targets: Tensor) -> Tensor:

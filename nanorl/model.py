@@ -35,9 +35,14 @@ class Model:
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """x·Wᵀ. [T,in], [out,in] -> [T,out]. For the few rows of a decode step, the CPU is faster at (W·xᵀ)ᵀ."""
-    few = x.is_cpu and not torch.compiler.is_compiling() and len(x) <= 16
-    return (weight @ x.T).T.contiguous() if few else x @ weight.T
+    """x·Wᵀ. [T,in], [out,in] -> [T,out]. The CPU has two faster ways to the same numbers."""
+    cpu = x.is_cpu and not torch.compiler.is_compiling()
+    if cpu and len(x) <= 16:  # the few rows of a decode step
+        return (weight @ x.T).T.contiguous()
+    if cpu and len(x) >= 128 and x.dtype == torch.float32:  # a 1x1 convolution goes to oneDNN, twice MKL's speed on AMD
+        image = x[None, None].permute(0, 3, 1, 2)  # [1,in,1,T]
+        return F.conv2d(image, weight[..., None, None]).permute(0, 2, 3, 1).flatten(0, 2)
+    return x @ weight.T
 
 
 def linear(p: Params, name: str, x: Tensor) -> Tensor:

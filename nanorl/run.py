@@ -140,8 +140,8 @@ def plan(cfg: Config, algo: Algorithm) -> Run:
     new = cfg.max_new_tokens if algo.encode is encode_prompt else 0
     if min(longest, cfg.max_len) + new > (context := source.config.get("max_position_embeddings", math.inf)):
         say(f"warning: some samples may be longer than the model's context of {context} tokens.")
-    replies = cfg.group_size * new
-    compute = choose_compute(cfg, longest + new, most=cfg.batch_size * (longest + replies + cfg.group_size))
+    spare = cfg.group_size * (new + 1) if new else 0
+    compute = choose_compute(cfg, longest + new, spare, most=cfg.batch_size * (longest + spare))
     sampler = Sampler(source.tokenizer.size, source.tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
     engine = partial(torch_rollout, source.arch, compute, sampler, kept={})
     if cfg.rollout != "torch":
