@@ -47,12 +47,14 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
 
 def linear(p: Params, name: str, x: Tensor) -> Tensor:
     """x·Wᵀ + b, plus 2·x·Aᵀ·Bᵀ where the layer has a LoRA adapter. [T,in] -> [T,out]."""
-    y = project(x, p[f"{name}.weight"].to(x.dtype))
-    if f"{name}.bias" in p:
-        y = y + p[f"{name}.bias"].to(x.dtype)
-    if f"{name}.lora_A.weight" in p:
-        y = y + linear(p, f"{name}.lora_B", LORA_SCALE * linear(p, f"{name}.lora_A", x))
-    return y
+    weight = p[f"{name}.weight"].to(x.dtype)
+    if f"{name}.lora_A.weight" not in p:
+        y = project(x, weight)
+    else:
+        update = linear(p, f"{name}.lora_B", LORA_SCALE * linear(p, f"{name}.lora_A", x))
+        # Added to a product that is already rounded to 16 bits, a small update would vanish. addmm rounds once.
+        y = update + project(x, weight) if x.dtype == torch.float32 else torch.addmm(update, x, weight.T)
+    return y + p[f"{name}.bias"].to(x.dtype) if f"{name}.bias" in p else y
 
 
 def rms_norm(arch: Arch, weight: Tensor, x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ import train
 from nanorl import rollout, rounding
 from nanorl.errors import UserError
 from nanorl.lora import merge
+from nanorl.model import linear
 from nanorl.rounding import round_stochastically, rounded
 
 types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -72,6 +73,16 @@ def test_updates_far_below_bf16s_step_reach_an_export_that_is_opened_in_bf16(lor
         return (result - start).double() @ update.double() / update.double().square().sum()
 
     assert kept(exact.bfloat16()) < 0.2 and kept(ours) == approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("rows", [4, 200])
+def test_an_adapters_small_share_of_an_output_is_not_rounded_away(rows):
+    torch.manual_seed(0)
+    x, w, a, b = (torch.randn(shape).bfloat16() for shape in [(rows, 64), (50_000, 64), (4, 64), (50_000, 4)])
+    base, adapter = {"p.weight": w}, {"p.lora_A.weight": a, "p.lora_B.weight": b / 8192}
+    change = (linear(base | adapter, "p", x) - linear(base, "p", x)).double().flatten()
+    exact = (2 * x.double() @ a.double().T @ b.double().T / 8192).flatten()
+    assert change @ exact / (exact @ exact) == approx(1, abs=0.05)
 
 
 def test_a_bf16_export_is_the_model_that_was_evaluated(fresh):
