@@ -8,6 +8,7 @@ Tokens lie along one axis, T. D is the model's width, H the number of heads and 
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from torch import Tensor
 Params = dict[str, Tensor]
 EMBEDDING = "model.embed_tokens.weight"
 LORA_SCALE = 2  # α / r
+AMD = Path("/proc/cpuinfo").exists() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
     cpu = x.is_cpu and not torch.compiler.is_compiling()
     if cpu and len(x) <= 16:  # the few rows of a decode step
         return (weight @ x.T).T.contiguous()
-    if cpu and len(x) >= 128 and x.dtype == torch.float32:  # a 1x1 convolution goes to oneDNN, twice MKL's speed on AMD
-        image = x[None, None].permute(0, 3, 1, 2)  # [1,in,1,T]
+    if cpu and AMD and len(x) >= 128 and x.dtype == torch.float32:  # there, oneDNN has twice MKL's speed
+        image = x[None, None].permute(0, 3, 1, 2)  # [1,in,1,T], since torch sends it only convolutions
         return F.conv2d(image, weight[..., None, None]).permute(0, 2, 3, 1).flatten(0, 2)
     return x @ weight.T
 

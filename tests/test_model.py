@@ -18,7 +18,7 @@ from nanorl.config import Config
 from nanorl.errors import UserError
 from nanorl.forward import forward
 from nanorl.hf import fresh_source, open_source, read_weights, write_model
-from nanorl.model import Model, layers, mixture
+from nanorl.model import Model, layers, mixture, project
 from nanorl.packing import as_sample, pack
 
 LLAMA3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
@@ -149,3 +149,12 @@ def test_cost_follows_the_experts_used():
         return counter.get_total_flops()
 
     assert flops(16) < 1.05 * flops(2)
+
+
+@pytest.mark.parametrize("amd", [False, True])
+@pytest.mark.parametrize("rows", [3, 40, 200])
+def test_every_way_to_a_product_gives_the_same_numbers_and_gradients(amd, rows, monkeypatch):
+    monkeypatch.setattr("nanorl.model.AMD", amd)
+    x, weight, grad = torch.randn(rows, 24), torch.randn(50, 24), torch.randn(rows, 50)
+    result, pullback = torch.func.vjp(project, x, weight)
+    assert_close((result, *pullback(grad)), (x @ weight.T, grad @ weight, grad.T @ x), atol=1e-4, rtol=1e-4)
