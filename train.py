@@ -338,7 +338,7 @@ def step_(run: Run, state: State, flat: Tensor, before_change: Callable[[], None
         means = gradient_(run, state, batches, total, flat, params if state.updates == applied else None)
         if not first:
             first = means
-            check_server(cfg, means)
+            check_server(cfg, means, total)
         finite = math.isfinite(means["grad_norm"])
         if not finite or means.get("drift", 0) > (cfg.max_drift or math.inf):
             break

@@ -155,14 +155,22 @@ def mismatch(cfg: Config, logp: Tensor, sampled: Tensor) -> Tensor:
     return (logp - sampled).relu() + (sampled - logp - slack).relu()
 
 
-def check_server(cfg: Config, means: dict[str, float]) -> None:
+def chance_ratio(tokens: float) -> float:
+    """How many times larger one mean of rounding errors may be than another, by chance, over this many tokens."""
+    return max(math.exp(7 / math.sqrt(max(tokens, 1))), 1.5)
+
+
+def check_server(cfg: Config, means: dict[str, float], tokens: float | None = None) -> None:
     """Stop before training on replies from other weights. `means` are of `mismatch`, for the policy and the reference.
 
     Early in a run the two are close and no fixed limit tells them apart, but a stale server fits the reference better.
+    `tokens` is how many the means are over. A group's replies may all be the same, so they count as one.
     """
+    ratio = chance_ratio(tokens / cfg.group_size) if tokens else 3
     gap, to_reference = means.get("server_gap", 0.0), means.get("server_gap_to_reference", math.inf)
     causes = "Check that it reads the folder OUT/pushed, loads its tensor names, and is not shared with another run"
     stale = f"its log-probs are {to_reference:.2g} from the starting model's but {gap:.2g} from the current policy's"
-    require(not gap > max(3 * to_reference, 1e-4), f"the server has stale weights: {stale} (rollout_gap). {causes}.")
+    limit = max(ratio * to_reference, 1e-4)
+    require(not gap > limit, f"the server has stale weights: {stale} (rollout_gap). {causes}.")
     far = f"rollout_gap is {gap:.2g}, over --max-gap {cfg.max_gap:g}: the server has other weights than the trainer"
     require(not gap > cfg.max_gap, f"{far}. {causes}; vLLM also needs --logprobs-mode processed_logprobs.")

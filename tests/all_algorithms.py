@@ -13,7 +13,7 @@ from nanorl.distributed import process_group, rank
 
 def save(run, state, real=train.save):
     real(run, state)
-    save_file(state.params, f"{run.cfg.out}/rank-{rank()}.safetensors")
+    save_file(train.working_copy_(run, state.params), f"{run.cfg.out}/rank-{rank()}.safetensors")
 
 
 if __name__ == "__main__":

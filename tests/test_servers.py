@@ -11,7 +11,9 @@ from fake_server import serve
 from helpers import SMOL, fit, hf_model, job, launch, metrics, prepare, setup
 from safetensors.torch import load_file, save_file
 
+from nanorl.config import Config
 from nanorl.errors import UserError
+from nanorl.servers import check_server
 
 dialects = pytest.mark.parametrize("dialect", ["sglang", "vllm"])
 
@@ -50,6 +52,31 @@ def test_a_server_that_only_says_it_reloaded_is_caught_while_the_gap_is_small(fr
     with serve(dialect, fresh, fault="stale") as server, pytest.raises(UserError, match="stale weights"):
         fit(job("grpo", fresh), server.flags, flags, "--max-gap 9")
     assert len(metrics()) == 1
+
+
+@pytest.mark.parametrize("flags", ["", "--lora-rank 2"])
+def test_in_bf16_a_stale_server_is_caught_and_a_healthy_one_is_not(fresh, flags):
+    flags = job("grpo", fresh), flags, "--dtype bf16 --steps 6"
+    with serve("sglang", fresh, torch.bfloat16) as server:
+        assert len(fit(*flags, server.flags, "--out healthy")) == 6
+    with serve("sglang", fresh, torch.bfloat16, fault="stale") as server, pytest.raises(UserError, match="stale"):
+        fit(*flags, server.flags, "--max-gap 9")
+    assert max(line["rollout_gap"] for line in metrics()) < 0.01  # a tenth of the usual --max-gap
+
+
+@pytest.mark.parametrize(
+    "gap, to_reference, tokens, stale",
+    [
+        (0.0736, 0.0263, 338, True),  # SGLang in bf16 with SmolLM2, one update behind
+        (0.0283, 0.0241, 335, False),  # the same, up to date
+        (0.034, 0.002, 24, False),  # with replies of one token, chance alone gives this
+        (0.045, 0.025, 60_000, True),
+        (0.03, 0.025, 60_000, False),
+    ],
+)
+def test_the_more_tokens_the_smaller_a_difference_counts(gap, to_reference, tokens, stale):
+    with pytest.raises(UserError, match="stale") if stale else nullcontext():
+        check_server(Config(group_size=6), {"server_gap": gap, "server_gap_to_reference": to_reference}, tokens)
 
 
 def test_a_server_that_falls_behind_is_caught_with_no_reference(fresh):
@@ -117,8 +144,9 @@ def test_two_ranks_share_one_push_and_its_failure(fresh):
 def test_a_real_sglang_server(lora, ranks, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     flags = f"--algo grpo --model {SMOL} --rollout sglang --rollout-url {os.environ['NANORL_SGLANG_URL']}"
-    print(launch(flags, f"--steps 10 --lora-rank {lora} --out out", ranks=ranks, timeout=3000))
+    dtype = os.environ.get("NANORL_SGLANG_DTYPE", "float32")
+    print(launch(flags, f"--steps 10 --lora-rank {lora} --dtype {dtype} --out out", ranks=ranks, timeout=3000))
     first, *lines = metrics()
     rewards = [line["reward"] for line in lines]
-    assert max(line["rollout_gap"] for line in lines) < 1e-3
+    assert max(line["rollout_gap"] for line in lines) < (1e-3 if dtype == "float32" else 0.05)
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) and lines[-1]["eval/accuracy"] > first["eval/accuracy"]
