@@ -17,7 +17,9 @@ import tyro
 from sides import CUDA, now
 from workloads import build
 
+from nanorl.compute import keep_freed_memory
 from nanorl.hf import count_experts, open_source, tensor_shapes
+from nanorl.model import project
 
 USUAL = (
     "sft",
@@ -36,12 +38,12 @@ USUAL = (
 
 def ceiling():
     """Operations a second of a large matrix product, at its best."""
+    keep_freed_memory()
     size, times = 8192 if CUDA else 2048, []
     x = torch.randn(size, size, device="cuda" if CUDA else "cpu", dtype=torch.bfloat16 if CUDA else torch.float32)
-    y = torch.empty_like(x)
     for _ in range(20):
         start = now()
-        torch.mm(x, x, out=y)
+        project(x, x)
         times.append(now() - start)
     return 2 * size**3 / min(times)
 
@@ -63,10 +65,15 @@ def measure(work, side, options, steps):
             print(f"{side} with {options} failed: {process.stderr[-600:]}", file=sys.stderr)
             return None
         result = json.loads(Path(folder, "result.json").read_text())
-    seconds = np.diff([start, *(step["time"] for step in result["steps"])])
-    rates, warm = [step["tokens"] for step in result["steps"]] / seconds, slice(min(1, steps - 1), None)
-    figures = dict(seconds=np.median(seconds[warm]), rate=np.median(rates[warm]), first=seconds[0], peak=result["peak"])
-    return figures | dict(side=side, options=options, loss=result["steps"][0]["loss"])
+    return figures(result, start) | dict(side=side, options=options)
+
+
+def figures(result, start):
+    steps = result["steps"]
+    seconds = np.diff([start, *(step["time"] for step in steps)])
+    rates, warm = [step["tokens"] for step in steps] / seconds, slice(min(1, len(steps) - 1), None)
+    medians = dict(seconds=np.median(seconds[warm]), rate=np.median(rates[warm]))
+    return medians | dict(first=seconds[0], peak=result["peak"], loss=steps[0]["loss"])
 
 
 def main(gsm8k: Path | None = None, only: tuple[str, ...] = USUAL, steps: int = 12 if CUDA else 4):

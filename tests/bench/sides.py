@@ -1,10 +1,12 @@
 """One side of one workload, in a process of its own: sides.py JOB.json. Each side imports only what it uses."""
 
+import gc
 import json
 import random
 import resource
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,9 +46,10 @@ def nanorl_side(job):
         keep_freed_memory()
         stops = tuple(range(0, vocab, job.stop_every)) if job.stop_every else run.sampler.stops
         prompts = [example.samples[0].ids for example in train.take(run.data, train.np.arange(len(job.rows)))]
+        kept = {}
         for _ in range(job.steps):
             sampler, uniform = rollout.Sampler(vocab, stops, 0.8), torch.rand(len(prompts), job.group, job.new)
-            groups = rollout.torch_rollout(run.source.arch, run.compute, sampler, params, prompts, uniform)
+            groups = rollout.torch_rollout(run.source.arch, run.compute, sampler, params, prompts, uniform, kept)
             yield None, sum(len(reply.ids) for group in groups for reply in group)
         return
     run, state = train.load_weights(run)
@@ -116,17 +119,55 @@ def peer_side(job, record):
         trl.GRPOTrainer(reward_funcs=reward, args=config, train_dataset=data, **common).train()
 
 
+def run_side(job, record):
+    if job.side == "peer":
+        return peer_side(job, record)
+    for result in nanorl_side(job):
+        record(*result)
+
+
+def wait_for_turn(job):
+    """Import and compile while others do. Then free the GPU, and wait until standard input is closed."""
+    if job.side == "peer":
+        from trl import DPOTrainer, GRPOTrainer, SFTTrainer  # noqa: F401
+    if job.warm_up:
+        run_side(SimpleNamespace(**vars(job) | dict(model=job.warm_up, steps=1)), lambda *_: None)
+        gc.collect()
+        if CUDA:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+    Path("ready").touch()
+    sys.stdin.read()
+
+
+def profile(step):
+    """Where one step's time goes: on a GPU by kernel, else by operator."""
+    activity = torch.profiler.ProfilerActivity.CUDA if CUDA else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as trace:
+        step()
+        now()
+    field = "self_device_time_total" if CUDA else "self_cpu_time_total"
+    events = sorted(((getattr(e, field) / 1e3, e.count, e.key) for e in trace.key_averages()), reverse=True)
+    total = f"    busy for {sum(ms for ms, _, _ in events):.1f} ms of one step"
+    return [total, *(f"    {ms:8.1f} ms {count:6}x {name[:70]}" for ms, count, name in events[:6])]
+
+
 if __name__ == "__main__":
-    job, steps = SimpleNamespace(**json.loads(Path(sys.argv[1]).read_text())), []
+    job = SimpleNamespace(**dict(wait=False, profile=False) | json.loads(Path(sys.argv[1]).read_text()))
+    steps, report = [], []
+    if job.wait:
+        wait_for_turn(job)
     torch.manual_seed(0)
 
     def record(loss, tokens):
         steps.append(dict(time=now(), loss=loss, tokens=tokens))
 
-    if job.side == "nanorl":
-        for result in nanorl_side(job):
+    if job.profile:  # one more step, after the timed ones
+        results = nanorl_side(SimpleNamespace(**vars(job) | dict(steps=job.steps + 1)))
+        for result in islice(results, job.steps):
             record(*result)
+        report = profile(lambda: next(results))
     else:
-        peer_side(job, record)
+        run_side(job, record)
     peak = torch.cuda.max_memory_allocated() if CUDA else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    Path("result.json").write_text(json.dumps(dict(steps=steps, peak=peak)))
+    Path("result.json").write_text(json.dumps(dict(steps=steps, peak=peak, profile=report)))

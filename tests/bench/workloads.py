@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 
 import tokenizers
@@ -15,6 +16,8 @@ CUDA = torch.cuda.is_available()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = dict(model_type="qwen2", hidden_size=896, num_hidden_layers=24, num_attention_heads=14, num_key_value_heads=2)
 QWEN |= dict(intermediate_size=4864, vocab_size=151936)
+SMOL_SHAPE = dict(model_type="llama", hidden_size=576, num_hidden_layers=30, num_attention_heads=9)
+SMOL_SHAPE |= dict(num_key_value_heads=3, intermediate_size=1536, vocab_size=49152)
 MOE = dict(hidden_size=768, num_hidden_layers=8, num_attention_heads=8, num_key_value_heads=4, intermediate_size=2432)
 MOE |= dict(vocab_size=6400, num_experts=4)
 
@@ -47,11 +50,30 @@ def random_model(folder, shape):
     return str(folder)
 
 
-def build(name, scratch, gsm8k):
+def words(rng, low, high=None):
+    return " ".join(f"w{rng.randrange(5, 6400)}" for _ in range(rng.randint(low, high or low)))
+
+
+def synthetic(kind, model, shrink=1):
+    """The GPU's workloads, with every length and count divided by `shrink`."""
     rng = random.Random(0)
 
-    def text(low, high=None):
-        return " ".join(f"w{rng.randrange(5, 6400)}" for _ in range(rng.randint(low, high or low)))
+    def text(*lengths):
+        return words(rng, *(max(length // shrink, 1) for length in lengths))
+
+    def rows(count, **lengths):
+        return [{key: text(*span) for key, span in lengths.items()} for _ in range(max(count // shrink, 2))]
+
+    if kind == "sft":
+        return Workload(kind, model, rows(28, prompt=[1], completion=[121, 1017]), 6)
+    if kind == "dpo":
+        return Workload(kind, model, rows(8, prompt=[251], chosen=[64, 512], rejected=[64, 512]), 8)
+    return Workload(kind, model, rows(32, prompt=[123]), 10 if kind == "grpo" else 2, new=256 // shrink)
+
+
+def build(name, scratch, gsm8k):
+    rng = random.Random(0)
+    text = partial(words, rng)
 
     def qwen():
         return random_model(scratch / "qwen", QWEN)
@@ -76,8 +98,8 @@ def build(name, scratch, gsm8k):
         return Workload("grpo", qwen(), rows, 10, flags=flags, group=8 if CUDA else 2, new=1024)
 
     if CUDA:
-        model, chats, prompts = qwen(), samples(28, 128, 1024), [dict(prompt=text(123)) for _ in range(32)]
-        pairs = [dict(prompt=text(251), chosen=text(64, 512), rejected=text(64, 512)) for _ in range(8)]
+        model = qwen()
+        chats, pairs, prompts = (synthetic(kind, model).rows for kind in ("sft", "dpo", "grpo"))
     else:
         with open(gsm8k) as file:
             chats = [dict(prompt=r["question"], completion=r["answer"]) for r in map(json.loads, islice(file, 8))]
