@@ -3,7 +3,7 @@
 import io
 import re
 from contextlib import redirect_stderr
-from dataclasses import asdict, dataclass, fields, make_dataclass
+from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -107,7 +107,7 @@ class Losses:
     """Its upper bound."""
     cispo_cap: float = 5.0
     """`--loss cispo` caps the ratio at this."""
-    sampler_cap: float = 2.0
+    sampler_cap: float = field(default=2.0, kw_only=True)
     """RL weights a token by its probability in the trainer over that in the sampler, up to this. 0 is off."""
     teacher: str | None = None
     """Distillation's teacher: a Hub id or a folder."""
@@ -209,7 +209,7 @@ def yaml_flags(path: str) -> list[str]:
     """A YAML file as the flags that it stands for, so that one parser reads and checks both."""
     root, flags, seen = yaml.compose(Path(path).read_bytes()), [], set()
     require(root is None or isinstance(root, yaml.MappingNode), "expected lines of `name: value`")
-    defaults = {field.name: field.default for field in fields(Config) if field.name != "config"}
+    defaults = {f.name: f.default for f in fields(Config) if f.name != "config"}
     for key, node in root.value if root else []:
         name = str(key.value).replace("-", "_")
         require(name in defaults, f"line {key.start_mark.line + 1}: unknown key {key.value!r}")

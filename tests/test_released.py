@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import train
 from nanorl import model, packing, rollout
+from nanorl.config import Losses
 from nanorl.forward import forward
 
 RELEASED = runpy.run_path(str(ROOT / "tests/release-1/train.py"))
@@ -22,6 +23,10 @@ def test_its_train_py_trains_as_todays_does(fresh, algo, flags):
     RELEASED["main"](words(*flags, "--out old"))
     for old, new in zip(metrics("old"), fit(*flags), strict=True):
         assert old | {"seconds": 0} == pytest.approx(new | {"seconds": 0}, rel=2e-2, abs=1e-4)
+
+
+def test_settings_keep_their_places():
+    assert Losses(0.1, "grpo", 0.8, 1.2, 5.0, "a teacher").teacher == "a teacher"
 
 
 def test_its_model_and_decoding_functions(fresh):
