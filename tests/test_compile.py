@@ -53,6 +53,7 @@ def uneven(algo, model="tiny"):
     return f"{flags} --batch-size 13 --micro-tokens 700 --steps 5 --lr 1e-4"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algo, flags, graphs",
     [
@@ -127,6 +128,7 @@ class Tape(TorchDispatchMode):
             new.update((id(old), result) for old, result in results if isinstance(old, torch.Tensor))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--dtype bf16", "--lora-rank 2 --top-k 99 --top-p 0.99"])
 def test_a_run_records_each_shape_once_and_replays_see_new_weights_and_prompts(fresh, flags, monkeypatch):
     shapes = []

@@ -59,6 +59,7 @@ def steps_logged(count):
     return lambda: Path("out/metrics.jsonl").exists() and Path("out/metrics.jsonl").read_text().count("\n") >= count
 
 
+@pytest.mark.slow
 def test_max_restarts_survives_a_killed_worker(fresh):
     flags = f"{job('sft', fresh)} --steps 60 --save-every 3 --lr 1e-4"
     agent = start(flags, "--out out", ranks=2, launcher="--standalone --max-restarts 1")
@@ -69,6 +70,7 @@ def test_max_restarts_survives_a_killed_worker(fresh):
     assert_same_log("out", "whole")
 
 
+@pytest.mark.slow
 def test_two_machines_with_their_own_caches_are_killed_and_go_on(fresh):
     flags = f"{job('dpo', fresh)} --steps 60 --save-every 3 --lr 1e-4"
 

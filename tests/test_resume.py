@@ -53,6 +53,7 @@ def test_stopping_after_each_step_changes_nothing(fresh, algo, extra, monkeypatc
     assert [path.name for path in checkpoints(Path("out"))] == ["step-000004", "step-000005"]
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(fresh):
     flags, rng = f"{job('ppo', fresh)} --steps 30 --save-every 1", random.Random(0)
     fit(flags, "--out whole")
