@@ -166,7 +166,7 @@ def check_server(cfg: Config, means: dict[str, float], tokens: float | None = No
     Early in a run the two are close and no fixed limit tells them apart, but a stale server fits the reference better.
     `tokens` is how many the means are over. A group's replies may all be the same, so they count as one.
     """
-    ratio = chance_ratio(tokens / cfg.group_size) if tokens else 3
+    ratio = chance_ratio(tokens / cfg.group_size) if tokens else 3  # the first release's train.py gives no count
     gap, to_reference = means.get("server_gap", 0.0), means.get("server_gap_to_reference", math.inf)
     causes = "Check that it reads the folder OUT/pushed, loads its tensor names, and is not shared with another run"
     stale = f"its log-probs are {to_reference:.2g} from the starting model's but {gap:.2g} from the current policy's"

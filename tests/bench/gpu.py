@@ -22,9 +22,12 @@ import tyro
 from compare import figures
 from workloads import QWEN, SMOL_SHAPE, random_model, synthetic
 
+from nanorl.report import say
+
 ROOT = Path(__file__).resolve().parents[2]
 PARTS = ("tests", "readme", "sft", "dpo", "grpo", "decode")
 SMALL = dict(hidden_size=32, intermediate_size=64, num_attention_heads=2, num_key_value_heads=1, vocab_size=6400)
+SMALL |= dict(num_hidden_layers=2)
 LIGER = {"use_liger_kernel": True}
 PEERS = {  # the likely best first
     "sft": [LIGER | {"padding_free": True}, LIGER, {"torch_compile": True}, {}],
@@ -61,10 +64,6 @@ class Job:
         return self.process.returncode == 0
 
 
-def say(text):
-    print(text, flush=True)
-
-
 def start(name, scratch, arguments, spec=None, **env):
     folder = Path(tempfile.mkdtemp(dir=scratch))
     (folder / "job.json").write_text(json.dumps(spec))
@@ -87,7 +86,7 @@ def start_tests(scratch, small):
 
 def start_sides(kinds, scratch, small):
     """Each job warms up and then waits for its turn. The list is in the order of the turns."""
-    shape = QWEN | SMALL | {"num_hidden_layers": 2} if small else QWEN
+    shape = QWEN | SMALL if small else QWEN
     model = random_model(scratch / "qwen", shape)
     shallow = random_model(scratch / "shallow", shape | {"num_hidden_layers": 2})  # the same graphs, in less memory
     turns = []
@@ -106,7 +105,7 @@ def start_sides(kinds, scratch, small):
 
 def run_readme(scratch, small, deadline):
     """The README's command on SmolLM2's shape, alone and with empty caches."""
-    shape = SMOL_SHAPE | SMALL | {"num_hidden_layers": 2} if small else SMOL_SHAPE
+    shape = SMOL_SHAPE | SMALL if small else SMOL_SHAPE
     command = ["-m", "torch.distributed.run", "--standalone", ROOT / "train.py", "--algo", "dpo", "--beta", "0.15"]
     command += ["--model", random_model(scratch / "smol", shape), "--out", "out", "--cache-dir", "cache"]
     caches = {name: str(scratch / "cold") for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
