@@ -1,10 +1,10 @@
 """Pretraining, SFT, DPO, reward models, GRPO, PPO and distillation: one table of algorithms and one loop.
 
-    rows(seed, step) ─ prepare ─ pack ─ loss ─ gradient ─ sum over ranks ─ AdamW ─ checkpoint
+    rows(seed, step) ─ prepare ─ pack ─ loss ─ gradient ─ sum over ranks ─ update ─ checkpoint
 
 `prepare` runs once a step, with no gradient, and returns the step's updates, each a list of micro-batches.
 `loss` gets the model's outputs at a micro-batch's N trained tokens and averages nothing: the loop does that.
-To add an algorithm, add a row to ALGORITHMS.
+To add an algorithm, add a row to ALGORITHMS. docs/examples has seven.
 """
 
 from __future__ import annotations  # the compiler cannot trace the annotations of inner functions
@@ -13,57 +13,31 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from nanorl.advantages import gae, grpo_advantages
-from nanorl.checkpoint import claim, export, rescuing, resume_, save
+from nanorl import compat, cosine_lr, dpo_loss, gae, grpo_advantages, kd_loss, shifted_ce
+from nanorl.algorithm import Algorithm
+from nanorl.checkpoint import rescued, save, save_is_due
 from nanorl.compute import jit
-from nanorl.config import parse_config
 from nanorl.data import Example, batch_numbers, take
-from nanorl.distributed import add_up, add_up_, gather, on_first_rank, process_group
+from nanorl.distributed import all_reduce_, all_sum, gather
 from nanorl.encoders import encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
 from nanorl.errors import one_line_errors, require
-from nanorl.evaluate import preview, score_answers
-from nanorl.experience import collect, minibatches, spread_, whiten_
-from nanorl.forward import (
-    Outputs,
-    detached,
-    forward,
-    labels_of,
-    logits_of,
-    over_chunks,
-    sampled_logprobs,
-    scores,
-    target_logprobs,
-)
-from nanorl.losses import (
-    bradley_terry_loss,
-    cispo_loss,
-    clipped_loss,
-    dpo_loss,
-    kd_loss,
-    kl_estimate,
-    sampler_weight,
-    shifted_ce,
-    value_loss,
-)
+from nanorl.evaluate import held_out_metrics
+from nanorl.experience import as_groups, minibatches, moments, sample_replies, score_replies, with_logprobs
+from nanorl.forward import Outputs, detached, forward, labels_of, logits_of, over_chunks, scores, target_logprobs
+from nanorl.launch import Result, call, launch
+from nanorl.losses import bradley_terry_loss, cispo_loss, clipped_loss, kl_estimate, sampler_weight, value_loss
 from nanorl.model import Model, Params, head
-from nanorl.optim import State, adamw_, cosine_lr, l2_norm, leaves_into, views
-from nanorl.packing import Batch, by_position, pack, pair_sums, per_pair, per_token
-from nanorl.report import how_to_resume, next_commands, reporter, say, summary
-from nanorl.rollout import torch_rollout
-from nanorl.run import Algorithm, Run, critic, load_weights, plan, policy, working_copy_
-from nanorl.servers import check_server, mismatch, wait_for_server
+from nanorl.optim import State, l2_norm, leaves_into, update_, views
+from nanorl.packing import Batch, Updates, by_position, distinct, pack, pair_sums, per_pair, per_token, with_extra
+from nanorl.report import over_updates, reporter
+from nanorl.run import Run, critic, infer, loss_denominator, policy, policy_logprobs, total_weight, working_copy_
 from nanorl.signals import deferred_signals
 
-Updates = list[list[Batch]]
 Terms = dict[str, Tensor]
 
 # ── Pretraining and SFT ──
@@ -80,21 +54,20 @@ def next_token_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
 # ── Preferences: DPO and reward models ──
 
 
-def as_written(run: Run, out: Outputs, batch: Batch) -> Tensor:
+def data_logprobs(run: Run, out: Outputs, batch: Batch) -> Tensor:
     """The log-probs of the data's own tokens. [N]"""
     return target_logprobs(out, batch)
 
 
 def prepare_dpo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
-    assert run.reference is not None
-    (batches,), _ = prepare_rows(run, params, examples, step)
-    for batch in batches:
-        batch.extra["reference"] = infer(run, as_written, run.reference, batch)
-    return [batches], {}
+    reference = run.reference
+    assert reference is not None
+    updates, _ = prepare_rows(run, params, examples, step)
+    return with_extra(updates, lambda batch: {"reference": infer(run, data_logprobs, reference, batch)}), {}
 
 
 def preference_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
-    chosen, rejected = pair_sums(as_written(run, out, batch), batch)
+    chosen, rejected = pair_sums(data_logprobs(run, out, batch), batch)
     ref_chosen, ref_rejected = pair_sums(batch.extra["reference"], batch)
     ratios, ref_ratios = chosen - rejected, ref_chosen - ref_rejected
     return {"loss": dpo_loss(ratios, ref_ratios, run.cfg.beta), "margin": run.cfg.beta * (ratios - ref_ratios)}
@@ -105,77 +78,76 @@ def ranking_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
     return {"loss": bradley_terry_loss(chosen - rejected), "accuracy": chosen > rejected}
 
 
-# ── Reinforcement learning: GRPO and PPO ──
+# ── Reinforcement learning: GRPO and PPO. P prompts get G replies each. ──
 
 
-def as_sampled(run: Run, out: Outputs, batch: Batch) -> tuple[Tensor, ...]:
-    """Log-probs [N] and entropies [N], as the sampler sees them."""
-    return sampled_logprobs(out, batch, run.sampler.vocab, run.cfg.temperature)
-
-
-def record_logprobs_(run: Run, params: Params, updates: Updates) -> None:
-    """The reference's log-probs, and `old`, the policy's own before any update. One update alone needs no `old`."""
-    for batch in chain(*updates):
-        if run.reference:
-            batch.extra["reference"], _ = infer(run, as_sampled, run.reference, batch)
-        if len(updates) * run.cfg.passes > 1:
-            batch.extra["old"], _ = infer(run, as_sampled, policy(run, params), batch)
-
-
-def prepare_grpo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
+def prepare_grpo(
+    run: Run, params: Params, examples: list[Example], step: int, advantages_of: Callable = grpo_advantages
+) -> tuple[Updates, dict]:
     """Every token of a reply gets one advantage: how far the reply beat the others to the same prompt."""
-    groups, rewards, metrics = collect(run, params, examples, step)
-    advantages = grpo_advantages(rewards)
-    spread_("advantage", advantages, groups)
-    only_advantages_count = run.cfg.beta == 0 and not run.source.arch.experts_per_token
-    updates = minibatches(run, examples, groups, idle=[only_advantages_count and not a.any() for a in advantages])
-    record_logprobs_(run, params, updates)
+    replies = sample_replies(run, params, examples, step)
+    rewards, metrics = score_replies(run, examples, replies)  # [P,G]
+    advantages = advantages_of(rewards)  # [P,G]
+    groups = as_groups(examples, replies, advantage=advantages)
+    idle = [run.cfg.beta == 0 and not group.any() for group in advantages]
+    updates = with_logprobs(run, params, minibatches(run, examples, groups, idle))
     return updates * run.cfg.passes, metrics
+
+
+def token_advantages(run: Run, value_model: Model, batch: Batch) -> Terms:
+    """The reward falls on a reply's last token, and GAE and the critic's values share it out over the rest. [N] each"""
+    values = scores(forward(value_model, run.compute, batch))
+    scored = per_token(batch) * batch.extra["reward"].isfinite()
+    mask = by_position(scored, batch)[None]  # [1,T], with a 0 after each reply
+    last = mask > mask.roll(-1)
+    rewards = by_position(batch.extra["reward"].nan_to_num(), batch)[None] * last
+    advantages, returns = gae(rewards, by_position(values, batch)[None], mask)
+    advantages, returns = (row[0, batch.index] * scored for row in (advantages, returns))
+    return {"advantage": advantages, "value": values, "return": returns, "scored": scored}
 
 
 def prepare_ppo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
-    """The reward falls on a reply's last token, and GAE and the critic's values share it out over the rest."""
-    groups, rewards, metrics = collect(run, params, examples, step)
-    spread_("reward", rewards, groups)
-    updates = minibatches(run, examples, groups)
-    record_logprobs_(run, params, updates)
-    for batch in chain(*updates):
-        values = scores(forward(critic(run, params), run.compute, batch))
-        scored = per_token(batch) * batch.extra["reward"].isfinite()
-        mask, reward, value = (
-            by_position(t, batch)[None] for t in (scored, batch.extra["reward"].nan_to_num(), values)
-        )
-        last = mask > mask.roll(-1)
-        advantages, returns = (t[0, batch.index] * scored for t in gae(reward * last, value, mask))
-        batch.extra |= {"advantage": advantages, "value": values, "return": returns, "scored": scored}
-    whiten_(list(chain(*updates)))
-    return updates * run.cfg.passes, metrics
+    """Each token has an advantage of its own. They are whitened over all ranks."""
+    replies = sample_replies(run, params, examples, step)
+    rewards, metrics = score_replies(run, examples, replies)
+    updates = with_logprobs(run, params, minibatches(run, examples, as_groups(examples, replies, reward=rewards)))
+    updates = with_extra(updates, lambda batch: token_advantages(run, critic(run, params), batch))
+    mean, variance = moments(updates, "advantage")
+    _, of_returns = moments(updates, "return")
+    std = math.sqrt(variance + 1e-8)
+    updates = with_extra(updates, lambda b: {"advantage": (b.extra["advantage"] - mean) / std * b.extra["scored"]})
+    explained = 1 - variance / of_returns if of_returns else math.nan  # an advantage is a return less a value
+    return updates * run.cfg.passes, metrics | {"explained_variance": explained}
 
 
-def watch(run: Run, out: Outputs, batch: Batch) -> tuple[Tensor, Terms]:
-    """The policy's log-probs of sampled tokens [N], and how they compare with the sampler's and the reference's."""
-    (logp, entropy), extra = as_sampled(run, out, batch), batch.extra
-    terms = {"entropy": entropy, "rollout_gap": (logp - extra["sampled"]).abs()}
+def policy_terms(run: Run, out: Outputs, batch: Batch) -> tuple[Tensor, Tensor, Terms]:
+    """The log-probs of sampled tokens now [N] and before the step's first update [N], and what RL logs of them."""
+    logp, entropy = policy_logprobs(run, out, batch)
+    old = batch.extra.get("old", logp.detach())
+    terms = {"entropy": entropy, "rollout_gap": (logp - batch.extra["sampled"]).abs()}
+    terms["approx_kl"] = terms["drift"] = kl_estimate(old, logp)  # logged over all updates, and for the first alone
     if run.reference:
-        terms["kl"] = kl_estimate(logp, extra["reference"])
-    if run.cfg.rollout_url:
-        terms["server_gap"] = mismatch(run.cfg, logp, extra["sampled"])
-    if run.cfg.rollout_url and run.reference:
-        terms["server_gap_to_reference"] = mismatch(run.cfg, extra["reference"], extra["sampled"])
-    return logp, terms
+        terms["kl"] = kl_estimate(logp, batch.extra["reference"])
+    return logp, old, terms
+
+
+def surrogate(run: Run, logp: Tensor, old: Tensor, batch: Batch) -> Terms:
+    """The policy-gradient loss of each token, and whether its ratio is out of bounds. [N] each"""
+    cfg, advantages, ratio = run.cfg, batch.extra["advantage"], (logp - old).exp()
+    if cfg.loss == "cispo":
+        loss, clipped = cispo_loss(logp, old, advantages, cfg.cispo_cap), ratio > cfg.cispo_cap
+    else:
+        loss = clipped_loss(logp, old, advantages, cfg.clip_low, cfg.clip_high)
+        clipped = (ratio < cfg.clip_low) | (ratio > cfg.clip_high)
+    if cfg.sampler_cap:
+        loss = loss * sampler_weight(old, batch.extra["sampled"], cfg.sampler_cap)
+    return {"loss": loss, "clip_fraction": clipped}
 
 
 def policy_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
-    """`drift` is r - 1 - log r, the KL from the policy that sampled, which ends a step's updates at --max-drift."""
-    cfg, (logp, terms) = run.cfg, watch(run, out, batch)
-    old, advantages = batch.extra.get("old", logp.detach()), batch.extra["advantage"]
-    if cfg.loss == "cispo":
-        loss = cispo_loss(logp, old, advantages, cfg.cispo_cap)
-    else:
-        loss = clipped_loss(logp, old, advantages, cfg.clip_low, cfg.clip_high)
-    if cfg.sampler_cap:
-        loss = loss * sampler_weight(old, batch.extra["sampled"], cfg.sampler_cap)
-    return terms | {"loss": loss + cfg.beta * terms.get("kl", 0), "drift": kl_estimate(old, logp)}
+    logp, old, terms = policy_terms(run, out, batch)
+    terms |= surrogate(run, logp, old, batch)
+    return terms | {"loss": terms["loss"] + run.cfg.beta * terms.get("kl", 0)}
 
 
 def ppo_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
@@ -187,26 +159,24 @@ def ppo_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
 # ── Distillation ──
 
 
-def record_teacher_(run: Run, updates: Updates) -> None:
-    """The teacher's hidden states [N,D], which are far smaller than its logits."""
-    assert run.teacher is not None
-    for batch in chain(*updates):
-        batch.extra["teacher"] = forward(run.teacher, run.compute, batch)["hidden"]
+def with_teacher(run: Run, updates: Updates) -> Updates:
+    """Adds the teacher's hidden states [N,D], which are far smaller than its logits."""
+    teacher = run.teacher
+    assert teacher is not None
+    return with_extra(updates, lambda batch: {"teacher": forward(teacher, run.compute, batch)["hidden"]})
 
 
 def prepare_distill(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
     updates, _ = prepare_rows(run, params, examples, step)
-    record_teacher_(run, updates)
-    return updates, {}
+    return with_teacher(run, updates), {}
 
 
 def prepare_on_policy(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
     """The student samples, and the teacher scores. Agarwal et al. 2023, arXiv:2306.13649."""
-    groups, _, metrics = collect(run, params, examples, step)
-    updates = minibatches(run, examples, groups)
-    record_logprobs_(run, params, updates)
-    record_teacher_(run, updates)
-    return updates * run.cfg.passes, metrics
+    replies = sample_replies(run, params, examples, step)
+    _, metrics = score_replies(run, examples, replies)
+    updates = with_logprobs(run, params, minibatches(run, examples, as_groups(examples, replies)))
+    return with_teacher(run, updates) * run.cfg.passes, metrics
 
 
 def distill_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
@@ -220,7 +190,7 @@ def distill_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
         return torch.stack([shifted_ce(student, labels_of(targets))[0], kd], 1)
 
     ce, kd = over_chunks(chunk, batch, out["hidden"], out["head"], batch.extra["teacher"], batch.targets).T
-    terms = watch(run, out, batch)[1] if "sampled" in batch.extra else {}
+    terms = policy_terms(run, out, batch)[2] if "sampled" in batch.extra else {}
     return terms | {"loss": cfg.alpha * ce + (1 - cfg.alpha) * kd, "ce": ce, "kd": kd}
 
 
@@ -230,35 +200,30 @@ def distill_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
 ALGORITHMS = {
     "pretrain": Algorithm(encode_text, prepare_rows, next_token_loss, defaults=dict(lr=5e-5, steps=30)),
     "sft": Algorithm(encode_chat, prepare_rows, next_token_loss, defaults=dict(lr=2e-5, steps=30)),
-    "dpo": Algorithm(encode_pair, prepare_dpo, preference_loss, per_pair, ("reference",),
-                     dict(lr=1e-5, beta=0.15, batch_size=4, steps=30)),
-    "reward": Algorithm(encode_scored_pair, prepare_rows, ranking_loss, per_pair, ("classifier",),
-                        dict(lr=1e-4, steps=50)),
-    "grpo": Algorithm(encode_prompt, prepare_grpo, policy_loss, per_token, ("rewards", "reference"),
-                      dict(lr=2e-5, beta=0.1, batch_size=4, steps=18)),
-    "ppo": Algorithm(encode_prompt, prepare_ppo, ppo_loss, per_token, ("rewards", "reference", "critic"),
-                     dict(lr=1e-5, beta=0.02, batch_size=4, group_size=4, passes=2, minibatches=2, max_drift=0.25,
-                          steps=16)),
-    "distill": Algorithm(encode_chat, prepare_distill, distill_loss, per_token, ("teacher",), dict(steps=30)),
-    "distill-on-policy": Algorithm(encode_prompt, prepare_on_policy, distill_loss, per_token, ("teacher",),
-                                   dict(alpha=0.0, group_size=1, steps=30)),
+    "dpo": Algorithm(encode_pair, prepare_dpo, preference_loss, per_pair, reference=True,
+                     defaults=dict(lr=1e-5, beta=0.15, batch_size=4, steps=30)),
+    "reward": Algorithm(encode_scored_pair, prepare_rows, ranking_loss, per_pair, classifier=True,
+                        defaults=dict(lr=1e-4, steps=50)),
+    "grpo": Algorithm(encode_prompt, prepare_grpo, policy_loss, samples=True, rewards=True, reference=True,
+                      defaults=dict(lr=2e-5, beta=0.1, batch_size=4, steps=18)),
+    "ppo": Algorithm(encode_prompt, prepare_ppo, ppo_loss, samples=True, rewards=True, reference=True, critic=True,
+                     defaults=dict(lr=1e-5, beta=0.02, batch_size=4, group_size=4, passes=2, minibatches=2,
+                                   max_drift=0.25, steps=16)),
+    "distill": Algorithm(encode_chat, prepare_distill, distill_loss, teacher=True, defaults=dict(steps=30)),
+    "distill-on-policy": Algorithm(encode_prompt, prepare_on_policy, distill_loss, samples=True, teacher=True,
+                                   defaults=dict(alpha=0.0, group_size=1, steps=30)),
 }
 # fmt: on
 
 # ── The gradient ──
 
 
-def infer(run: Run, read: Callable, model: Model, batch: Batch) -> Any:
-    """`read(run, outputs, batch)` for a model that is not being trained, compiled as a loss is."""
-    return jit(read, run.compute)(run, detached(forward(model, run.compute, batch), batch, run.compute), batch)
-
-
 def outputs(run: Run, params: Params, batch: Batch) -> Outputs:
     """The policy up to its last hidden state, and the critic's values if there is one."""
     out = forward(policy(run, params), run.compute, batch)
-    if "critic" in run.algo.needs:
-        judged = forward(critic(run, params), run.compute, batch)
-        out |= {"values": scores(judged), "balance": out["balance"] + judged["balance"]}
+    if run.algo.critic:
+        valued = forward(critic(run, params), run.compute, batch)
+        out |= {"values": scores(valued), "balance": out["balance"] + valued["balance"]}
     return out
 
 
@@ -271,7 +236,8 @@ def value_and_grad(run: Run, out: Outputs, batch: Batch, free: list[str], scale:
         if run.source.arch.experts_per_token:
             balance = run.cfg.balance * now["balance"]
             terms = terms | {"loss": terms["loss"] + balance, "balance": balance}
-        sums = {name: (term * weights).sum() for name, term in terms.items()}
+        # Padding has weight 0, but a loss may make NaN of it.
+        sums = {name: (term * weights).where(weights != 0, 0).sum() for name, term in terms.items()}
         return scale * sums["loss"], sums
 
     if not free:
@@ -286,92 +252,69 @@ def micro_step_(run: Run, params: Params, batch: Batch, scale: float) -> Terms:
     torch.func differentiates the head and the loss, and autograd carries that back through the blocks.
     Split so, one compiled block serves every layer.
     """
-    with torch.set_grad_enabled(batch.backward and torch.is_grad_enabled()):
-        out = outputs(run, params, batch)
-        free = [name for name, tensor in out.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    out = outputs(run, params, batch)
+    free = [name for name, tensor in out.items() if tensor.requires_grad and torch.is_grad_enabled()]
     factor = torch.full((), scale, device=batch.ids.device)  # as a tensor, so that a new value compiles nothing
     sums, grads = jit(value_and_grad, run.compute)(run, detached(out, batch, run.compute), batch, free, factor)
-    torch.autograd.backward([out[name] for name in free], [grads[name] for name in free])
+    # An idle batch is spared the blocks' backward pass, unless the loss has found a gradient in it after all.
+    if batch.backward or any(grad.any() for grad in grads.values()):
+        torch.autograd.backward([out[name] for name in free], [grads[name] for name in free])
     return sums
-
-
-def total_weight(run: Run, batches: list[Batch]) -> float:
-    return sum(gather(float(sum(run.algo.weight(batch).sum() for batch in batches))))
 
 
 def gradient_(
     run: Run, state: State, batches: list[Batch], total: float, flat: Tensor, params: Params | None = None
 ) -> dict[str, float]:
-    """Put the gradient of the mean loss over all micro-batches and ranks in `flat`, and return each term's mean.
+    """Put the clipped gradient of the loss over all micro-batches and ranks in `flat`, and return each term's mean.
 
-    `params` is the working copy of the state's weights, if there is one that is up to date.
+    `total` is their weight. `params` is the working copy of the state's weights, if there is one that is up to date.
     """
     params = params or working_copy_(run, state.params)
     leaves = leaves_into(views(flat.zero_(), params), params)
     scale = state.loss_scale if run.compute.dtype == torch.float16 else 1.0
-    sums = add_up([micro_step_(run, leaves if batch.backward else params, batch, scale / total) for batch in batches])
-    add_up_(flat)
+    denominator = loss_denominator(run, batches, total)
+    sums = all_sum([micro_step_(run, leaves, batch, scale / denominator) for batch in batches])
+    all_reduce_(flat)
     norm = float(l2_norm(flat)) / scale
     if not math.isfinite(norm) and math.isfinite(sums["loss"]) and scale > 1:  # fp16 overflowed: try a lower scale
         state.loss_scale /= 2
         return gradient_(run, state, batches, total, flat, params)
     flat *= min(1.0, run.cfg.grad_clip / (norm + 1e-6)) / scale
-    return {name: value / total for name, value in sums.items()} | {"grad_norm": norm}
+    means = {name: value / total for name, value in sums.items()}
+    return means | {"loss": sums["loss"] / denominator, "grad_norm": norm}
 
 
 # ── The loop ──
 
 
-def step_(run: Run, state: State, flat: Tensor, before_change: Callable[[], None] = lambda: None) -> dict:
+def step_(run: Run, state: State, flat: Tensor) -> dict:
     """One step. All ranks see the same means, so all take the same branches."""
     cfg, started, applied = run.cfg, time.perf_counter(), state.updates
-    rates = (cfg.lr, cfg.lr if cfg.critic_lr is None else cfg.critic_lr)
-    lr, critic_lr = (cosine_lr(state.step, rate, run.steps, cfg.warmup) for rate in rates)
+    peaks = cfg.lr, cfg.lr if cfg.critic_lr is None else cfg.critic_lr
+    lr, critic_lr = (cosine_lr(state.step, peak, run.steps, cfg.warmup, cfg.lr_floor) for peak in peaks)
     examples = take(run.data, batch_numbers(len(run.data.lengths), cfg.batch_size, cfg.seed, state.step))
     params = working_copy_(run, state.params)
     with torch.no_grad():
         updates, metrics = run.algo.prepare(run, params, examples, state.step)
-    first, finite = dict[str, float](), True
+    history, finite = [], True
     for batches in updates:
         if not (total := total_weight(run, batches)):
             continue
         means = gradient_(run, state, batches, total, flat, params if state.updates == applied else None)
-        if not first:
-            first = means
-            check_server(cfg, means, total)
+        history.append(means)
         finite = math.isfinite(means["grad_norm"])
-        if not finite or means.get("drift", 0) > (cfg.max_drift or math.inf):
+        if not finite or means.get("drift", means.get("approx_kl", 0)) > (cfg.max_drift or math.inf):
             break
-        before_change()
-        adamw_(state, views(flat, state.params), lr, critic_lr, cfg.weight_decay)
-    before_change()
-    state.step, state.bad_steps = state.step + 1, 0 if finite else state.bad_steps + 1
-    if not finite:
-        say(f"warning: the gradient at step {state.step} is not finite, so its update was skipped.")
-    tokens = sum(gather(sum(batch.tokens for batch in set(chain(*updates)))))
+        update_(run.algo.optimizer, state, views(flat, state.params), lr, critic_lr, cfg)
+    state.step += 1
+    state.bad_steps = 0 if finite else state.bad_steps + 1
+    tokens = sum(gather(sum(batch.tokens for batch in distinct(updates))))
     counts = {"lr": lr, "tokens": tokens, "updates": state.updates - applied, "seconds": time.perf_counter() - started}
-    return metrics | first | counts
+    return metrics | over_updates(history) | counts
 
 
-@torch.no_grad()
 def evaluate(run: Run, state: State) -> dict:
-    """The algorithm's own terms on the held-out rows, and the rewards of greedy answers to the held-out prompts."""
-    metrics, params = {}, working_copy_(run, state.params)
-    if run.held_out:
-        local = replace(run, engine=partial(torch_rollout, run.source.arch, run.compute, run.sampler))
-        numbers, sums, total = np.arange(len(run.held_out.lengths)), [], 0.0
-        for start in numbers[::256]:
-            updates, _ = run.algo.prepare(local, params, take(run.held_out, numbers[start : start + 256]), start)
-            batches = list(dict.fromkeys(chain(*updates)))
-            sums += [micro_step_(run, params, batch, 1.0) for batch in batches]
-            total += total_weight(run, batches)
-        metrics = {name: value / total for name, value in add_up(sums).items()}
-    if run.questions:
-        model = policy(run, params)
-        metrics |= score_answers(model, run.source.tokenizer, run.compute, run.questions, run.rewards, run.cfg)
-    if metrics:
-        say(f"Held out, after step {state.step}:  {summary(metrics, ['accuracy', 'reward', 'loss', 'kd'])}")
-    return {f"eval/{name}": value for name, value in metrics.items()}
+    return held_out_metrics(run, state, micro_step_)
 
 
 def train(run: Run, state: State) -> int:
@@ -383,37 +326,35 @@ def train(run: Run, state: State) -> int:
             report(metrics)
         with deferred_signals() as signals:
             while state.step < run.steps and not caught:
-                with rescuing(run, state) as before_change:
-                    metrics = step_(run, state, flat, before_change)
+                metrics = rescued(step_, run, state, flat)
                 last = state.step == run.steps
                 if last or cfg.eval_every and state.step % cfg.eval_every == 0:
                     metrics |= evaluate(run, state)
                 report(metrics)
                 require(state.bad_steps < 5, "5 steps in a row had no finite gradient; lower --lr or change --dtype")
-                caught, unsaved = np.max(gather([max(signals, default=0), int(time.monotonic() - saved)]), 0).tolist()
-                if last or caught or cfg.save_every and (state.step % cfg.save_every == 0 or unsaved > 900):
+                caught = max(gather(max(signals, default=0)))
+                if last or caught or save_is_due(cfg, state.step, saved):
                     save(run, state)
                     saved = time.monotonic()
     return caught
 
 
+def fit(**flags: Any) -> Result:
+    """From Python: `fit(algo="grpo", data=rows, reward=function)` gives the metrics and the model's folder."""
+    return call(train, ALGORITHMS, flags)
+
+
 def main(args: list[str]) -> None:
-    cfg = parse_config(args, {name: algorithm.defaults for name, algorithm in ALGORITHMS.items()})
-    if cfg.dry_run:
-        return preview(plan(cfg, ALGORITHMS[cfg.algo]))
-    with process_group(), claim(cfg) as cfg:
-        run, state = load_weights(plan(cfg, ALGORITHMS[cfg.algo]))
-        if not resume_(run, state):
-            return
-        if cfg.rollout_url:
-            on_first_rank(lambda: wait_for_server(cfg))
-        if caught := train(run, state):
-            say(how_to_resume(cfg, state.step))
-            sys.exit(128 + caught)
-        on_first_rank(lambda: export(run, state))
-        say(f"The model is in {cfg.out}/model. Next:\n  {next_commands(cfg, 'classifier' in run.algo.needs)}")
+    launch(train, ALGORITHMS, args)
+
+
+def cli(*defaults: str) -> None:
+    """The command, whose own flags beat `defaults`."""
+    with one_line_errors():
+        main([*defaults, *sys.argv[1:]])
 
 
 if __name__ == "__main__":
-    with one_line_errors():
-        main(sys.argv[1:])
+    cli()
+else:
+    compat.add_to_train(globals())  # the names that earlier releases had here

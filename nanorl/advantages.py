@@ -5,18 +5,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def centred(rewards: Tensor) -> Tensor:
+    """r - group mean for P prompts with G replies each. NaN is left out of the mean, and stays NaN. [P,G] -> [P,G]."""
+    rewards = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
+    # Measured from one of its own members, a flat group is all zeros, and its mean has no rounding error.
+    rewards = rewards - rewards.nanmedian(-1, keepdim=True).values
+    return rewards - rewards.nanmean(-1, keepdim=True)
+
+
 def grpo_advantages(rewards: Tensor) -> Tensor:
-    """(r - group mean) / (population std + 1e-4) for P prompts with G replies each. [P,G] -> [P,G].
+    """(r - group mean) / (population std + 1e-4). [P,G] -> [P,G].
 
     NaN means "no score": it is left out and gets 0. A flat group gets exactly 0.
     Shao et al. 2024, "DeepSeekMath", arXiv:2402.03300.
     """
-    rewards = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
-    # Measured from one of its own members, a flat group is all zeros, and its mean has no rounding error.
-    rewards = rewards - rewards.nanmedian(-1, keepdim=True).values
-    centred = rewards - rewards.nanmean(-1, keepdim=True)
-    std = centred.square().nanmean(-1, keepdim=True).sqrt()
-    return (centred / (std + 1e-4)).nan_to_num(0.0)
+    deviations = centred(rewards)
+    std = deviations.square().nanmean(-1, keepdim=True).sqrt()
+    return (deviations / (std + 1e-4)).nan_to_num(0.0)
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float = 1.0, lam: float = 0.95) -> tuple[Tensor, Tensor]:

@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from nanorl.closures import describe
 from nanorl.config import Config
-from nanorl.encoders import Drop, Encoder, encode_with, fit
+from nanorl.encoders import Drop, Encoder, checked_groups, encode_with, is_prompt, truncate
 from nanorl.errors import blame, require
 from nanorl.files import build_once, digest, load_function, read_json, write_json
 from nanorl.packing import Group, Sample, packed_length
@@ -31,27 +32,41 @@ class Shard:
     """One encoded file."""
 
     tokens: np.ndarray  # [tokens, 2] ids and labels
-    index: np.ndarray  # [examples, 6] where its tokens start, split and end; where its row starts and ends; its cost
-    rows: np.ndarray  # bytes: for prompts, the JSON rows, which rewards see
+    index: np.ndarray  # [examples, 6] where its tokens start, first split and end; where its notes lie; its cost
+    rows: np.ndarray  # bytes: each example's notes, as `notes_of` writes them
     info: dict  # what identifies the data, and the counts of rows dropped or cut
 
 
+def notes_of(group: Group, row: dict) -> bytes:
+    """Up to two lines of JSON: a prompt's row, which rewards see, and each sample's length and `extra`."""
+    notes = json.dumps(row) if is_prompt(group) else ""
+    if len(group) > 2 or group[0].extra:
+        notes += "\n" + json.dumps([(len(sample.ids), sample.extra) for sample in group], default=np.ndarray.tolist)
+    return notes.encode()
+
+
 def read_example(shard: Shard, number: int) -> tuple[Group, dict]:
-    start, middle, end, row_start, row_end, _ = shard.index[number]
-    parts = [shard.tokens[a:b].astype(np.int64) for a, b in [(start, middle), (middle, end)] if b > a]
-    return [Sample(*part.T) for part in parts], json.loads(shard.rows[row_start:row_end].tobytes() or "{}")
+    start, middle, end, notes_start, notes_end, _ = shard.index[number]
+    row, _, samples = shard.rows[notes_start:notes_end].tobytes().partition(b"\n")
+    plain: list = [(length, {}) for length in (middle - start, end - middle) if length]
+    group = []
+    for length, extra in json.loads(samples) if samples else plain:
+        ids, labels = shard.tokens[start : start + length].astype(np.int64).T
+        group.append(Sample(ids, labels, {name: np.array(values) for name, values in extra.items()}))
+        start += length
+    return group, json.loads(row or "{}")
 
 
 def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, custom: str | None = None) -> Shard:
     """Encode `path`, by the user's function `custom` if there is one, unless the cache has it already."""
     identity = None if cfg.cache_tag else identify(path, cfg, custom)
     if cfg.cache_tag:
-        key: list = [cfg.cache_tag, os.path.abspath(path), encode.__name__]
+        named = getattr(encode, "func", encode)  # a partial has no name
+        key: list = [cfg.cache_tag, os.path.abspath(path), getattr(named, "__name__", type(named).__name__)]
     else:
-        modules = [f"nanorl.{name}" for name in ENCODING_MODULES] + [encode.__module__]
-        code = [digest(Path(str(sys.modules[name].__file__))) for name in modules]
+        code = describe([encode, *(sys.modules[f"nanorl.{name}"] for name in ENCODING_MODULES)])
         words = [tokenizer.backend.to_str(), tokenizer.template, tokenizer.named, tokenizer.stops, tokenizer.pad]
-        key = [identity, encode.__name__, digest([code, words])]
+        key = [identity, digest([code, words])]
     folder = Path(cfg.cache_dir).expanduser() / digest(key)[:32]
     if cfg.cache_tag and folder.exists():
         say(f"{path}: using the cache pinned by --cache-tag {cfg.cache_tag}, whatever has changed since.")
@@ -90,27 +105,34 @@ def write_shard(folder: Path, path: str, encode: Encoder, tokenizer: Tokenizer, 
         at = 0
         for examples, chunk_counts in encode_file(path, encode, tokenizer, max_len):
             counts += chunk_counts
-            for group, row in examples:
+            for group, notes in examples:
                 lengths = [len(sample.ids) for sample in group]
-                spans = [at, at + lengths[0], at + sum(lengths), rows.tell(), rows.tell() + len(row)]
+                spans = [at, at + lengths[0], at + sum(lengths), rows.tell(), rows.tell() + len(notes)]
                 index.write(np.array([*spans, packed_length(group)], np.int64).tobytes())
                 tokens.writelines(np.stack([s.ids, s.labels], 1).astype(np.int32).tobytes() for s in group)
-                rows.write(row)
+                rows.write(notes)
                 at += sum(lengths)
     return counts
 
 
 def encode_file(path: str, encode: Encoder, tokenizer: Tokenizer, max_len: int) -> Iterator[tuple[list, Counter]]:
     """Chunks of examples in the file's order. Only a few are in flight, so memory does not grow with the file."""
+    first_extra: list[list[str]] = []
+
+    def as_example(group: Group, row: dict) -> tuple[Group, bytes]:
+        group = truncate(group, max_len)
+        for names in (sorted(sample.extra) for sample in group):
+            first_extra[:] = first_extra or [names]
+            require(names == first_extra[0], f"a sample's extra has {names}, but another's has {first_extra[0]}")
+        return group, notes_of(group, row)
 
     def encode_chunk(chunk: list[tuple[str, dict]]) -> tuple[list, Counter]:
         examples, counts = [], Counter[str]()
         for where, row in chunk:
             try:
-                with blame(where, UnicodeError):
-                    for group in encode(row, tokenizer, max_len):
-                        is_prompt = (group[0].labels < 0).all()
-                        examples.append((fit(group, max_len), json.dumps(row).encode() if is_prompt else b""))
+                with blame(where, UnicodeError, KeyError):
+                    for group in checked_groups(encode(row, tokenizer, max_len), tokenizer.size):
+                        examples.append(as_example(group, row))
                         counts["cut to --max-len"] += any(len(sample.ids) > max_len for sample in group)
             except Drop as reason:
                 counts[f"dropped, since {reason}"] += 1

@@ -1,8 +1,10 @@
 """The run's folder: claiming it, saving and resuming the state, and exporting the model.
 
 A checkpoint of format 1 is OUT/checkpoints/step-N/ with state.json and params, mean and square.safetensors.
+What an optimiser holds besides AdamW's two moments is in optimizer.safetensors, which may be absent.
 """
 
+import json
 import os
 import re
 import shutil
@@ -12,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -29,10 +32,10 @@ from nanorl.report import LOGS, how_to_resume, say
 from nanorl.rounding import rounded
 from nanorl.run import Run
 from nanorl.signals import on_signal
+from nanorl.trees import nodes, outline, rebuild, tensors_of
 
 FORMAT = 1
 KEEP = 2
-TREES = ("params", "mean", "square")
 HEADER = "# Written by nanorl. To repeat the run, give this file to --config.\n"
 SCRATCH = {".lock", ".config.new", "config.yaml", "checkpoints", "pushed", "wandb", *LOGS}
 
@@ -74,16 +77,36 @@ def claim(cfg: Config) -> Iterator[Config]:
                 shutil.rmtree(out)
 
 
+def write_optimizer(folder: Path, tree: Any) -> None:
+    """Each tensor is copied, since safetensors refuses those that share memory or are transposed."""
+    rest = tensors_of(tree)
+    for file, prefix in [("mean", "/mean/"), ("square", "/square/"), ("optimizer", "")]:
+        paths = [path for path in rest if path.startswith(prefix)]
+        tensors = {path.removeprefix(prefix): rest.pop(path).to("cpu", copy=True).contiguous() for path in paths}
+        metadata = None if prefix else {"outline": json.dumps(outline(tree))}
+        save_file(tensors, folder / f"{file}.safetensors", metadata)
+
+
+def read_optimizer(folder: Path) -> tuple[dict, str | None]:
+    """The tensors by their paths, and the outline if there is one."""
+    tensors = tensors_of({moment: load_file(folder / f"{moment}.safetensors") for moment in ("mean", "square")})
+    if not (path := folder / "optimizer.safetensors").exists():
+        return tensors, None
+    with safe_open(path, "pt") as file:
+        return tensors | load_file(path), file.metadata()["outline"]
+
+
 def write_checkpoint(run: Run, state: State) -> None:
     """Old checkpoints go only once the new one is whole."""
-    out, numbers = Path(f"{run.cfg.out}"), {name: value for name, value in vars(state).items() if name not in TREES}
+    out = Path(f"{run.cfg.out}")
+    numbers = {name: value for name, value in vars(state).items() if name not in ("params", "optimizer")}
     described = dict(format=FORMAT, state=numbers, identity=run.identity, settings=settings(run.cfg))
     with blame(f"saving step {state.step}", *EXPECTED):
         for log in filter(Path.exists, [out / name for name in LOGS]):
             sync(log)
         with publish(out / f"checkpoints/step-{state.step:06}") as new:
-            for tree in TREES:
-                save_file(getattr(state, tree), new / f"{tree}.safetensors")
+            save_file(state.params, new / "params.safetensors")
+            write_optimizer(new, state.optimizer)
             write_json(new / "state.json", described)
         sync(out)
         older = [path for path in checkpoints(out) if step_of(path) <= state.step]
@@ -96,12 +119,18 @@ def save(run: Run, state: State) -> None:
     on_first_rank(lambda: write_checkpoint(run, state))
 
 
+def save_is_due(cfg: Config, step: int, saved: float) -> bool:
+    """Every --save-every steps, or 15 minutes after the time `saved` if that is sooner."""
+    overdue = any(gather(time.monotonic() - saved > 900))
+    return cfg.save_every > 0 and (step % cfg.save_every == 0 or overdue)
+
+
 def rescue(run: Run, state: State) -> None:
     """Rank 0 saves without a word to the others, which may be busy or dead."""
     if rank() == 0 and state.step:
         try:
             write_checkpoint(run, state)
-            say(how_to_resume(run.cfg, state.step))
+            say(how_to_resume(run.cfg, state.step, run.library))
         except UserError as error:
             say(f"warning: {error}")
 
@@ -119,39 +148,62 @@ def rescue_on_error(run: Run, state: State) -> Iterator[None]:
 
 @contextmanager
 def rescuing(run: Run, state: State) -> Iterator[Callable[[], None]]:
-    """Until a step changes the state, it is still that of the last finished step, and a signal or an error saves it.
+    """Until a step changes a tensor, the state is that of the last finished step, and a signal or an error saves it.
 
     Gives the function to call before any change, which waits for such a save and rules out later ones.
     """
+    finished = replace(state)  # the same tensors, with counters that stay as they are
     with ExitStack() as watches:
-        watches.enter_context(rescue_on_error(run, state))
-        watches.enter_context(on_signal(lambda: rescue(run, state)))  # ends first, so two saves never overlap
+        watches.enter_context(rescue_on_error(run, finished))
+        watches.enter_context(on_signal(lambda: rescue(run, finished)))  # ends first, so two saves never overlap
         yield watches.close
+
+
+def before_update(run: Run, action: Callable[[], None]) -> Run:
+    """`run`, with an optimiser that calls `action` before it changes anything."""
+
+    def update_(*args: Any) -> Any:
+        action()
+        return run.algo.optimizer.update(*args)
+
+    return replace(run, algo=replace(run.algo, optimizer=replace(run.algo.optimizer, update=update_)))
+
+
+def rescued(step_: Callable, run: Run, state: State, *args: Any) -> dict:
+    """`step_(run, state, *args)`. Until its first update, a signal or an error saves the step before."""
+    with rescuing(run, state) as before_change:
+        return step_(before_update(run, before_change), state, *args)
 
 
 def load_(run: Run, state: State) -> None:
     """Fill `state` from the newest checkpoint that is whole, if there are any."""
     found = checkpoints(Path(f"{run.cfg.out}"))
+    fresh, paths = outline(state.optimizer), set(tensors_of(state.optimizer))  # fails now if it cannot be saved
     for folder in reversed(found):
         try:
             saved = read_json(folder / "state.json")
-            trees = {tree: load_file(folder / f"{tree}.safetensors") for tree in TREES if saved.get("format") == FORMAT}
+            if known := saved.get("format") == FORMAT:
+                params, (tensors, shape) = load_file(folder / "params.safetensors"), read_optimizer(folder)
         except EXPECTED as error:
             require(folder != found[0], f"no checkpoint can be read; {folder}: {error}")
             say(f"Passing over {folder}, which is damaged: {error}")
             continue
-        require(trees, f"{folder} has format {saved.get('format')}, but this version of nanorl reads format {FORMAT}")
+        require(known, f"{folder} has format {saved.get('format')}, but this version of nanorl reads format {FORMAT}")
         flags = {"data": "data, --max-len or --tokenize-fn", "model": "model or tokenizer"}
         others = [f"--{flags.get(key, key)}" for key, value in saved["identity"].items() if run.identity[key] != value]
         require(not others, f"{run.cfg.out} holds a run with another {', '.join(others)}; choose another --out")
         for name, value in settings(run.cfg).items():
             if saved["settings"].get(name, value) != value:
                 say(f"--{name.replace('_', '-')} changes from {saved['settings'][name]} to {value}.")
-        for tree, tensors in trees.items():
-            shapes = [{name: t.shape for name, t in part.items()} for part in (tensors, state.params)]
-            require(shapes[0] == shapes[1], f"{folder}/{tree}.safetensors does not have this run's tensors")
-            for name, tensor in getattr(state, tree).items():
-                tensor.copy_(tensors[name])
+        shapes = [{name: t.shape for name, t in part.items()} for part in (params, state.params)]
+        require(shapes[0] == shapes[1], f"{folder}/params.safetensors does not have this run's tensors")
+        require(paths <= tensors.keys(), f"{folder} has another optimiser's state; choose another --out")
+        for name, tensor in state.params.items():
+            tensor.copy_(params[name])
+        types = {type(node).__name__: type(node) for _, node in nodes(state.optimizer)}
+        state.optimizer = None  # so that memory never holds two
+        with blame(f"{folder} has another optimiser's state", KeyError, TypeError):
+            state.optimizer = rebuild(json.loads(shape) if shape else fresh, tensors, types, run.compute.layout.device)
         vars(state).update(saved["state"])
         return
 

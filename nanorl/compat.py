@@ -1,20 +1,173 @@
-"""Names that an earlier release offered and that training no longer uses. There is nothing here to read.
+"""Names and arguments that an earlier release offered and that training no longer uses. There is nothing here to read.
 
 Importing this puts each back in its module, so that programs written against that release go on working.
 """
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from itertools import chain
+from typing import Any
 
 import einops
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from nanorl import compute, model, packing, rollout
+from nanorl import checkpoint, compute, distributed, encoders, experience, forward, model, optim, packing, rollout
+from nanorl.algorithm import Algorithm
 from nanorl.compute import Compute
+from nanorl.config import Config
+from nanorl.data import Example
+from nanorl.errors import require
 from nanorl.kv_cache import attend_to_cache_, new_slots, prefill_
+from nanorl.losses import IGNORE
 from nanorl.model import Arch, Model, Params, after_attention, layers, qkv, rms_norm, rope_table
-from nanorl.packing import Batch
+from nanorl.optim import State
+from nanorl.packing import Batch, Group, Updates
+from nanorl.run import Run
+
+NEEDS = ("reference", "rewards", "critic", "teacher", "classifier")
+IMPORTED_BY_TRAIN = {
+    "nanorl.checkpoint": "claim export rescuing resume_",
+    "nanorl.config": "parse_config",
+    "nanorl.distributed": "add_up add_up_ on_first_rank process_group",
+    "nanorl.evaluate": "preview score_answers",
+    "nanorl.experience": "collect spread_ whiten_",
+    "nanorl.forward": "sampled_logprobs",
+    "nanorl.optim": "adamw_",
+    "nanorl.packing": "by_sample by_token",
+    "nanorl.report": "how_to_resume next_commands say summary",
+    "nanorl.rollout": "torch_rollout",
+    "nanorl.run": "load_weights merged_policy plan",
+    "nanorl.servers": "check_server mismatch wait_for_server",
+}
+
+# ── Constructors ──
+
+
+def init_algorithm(init: Callable) -> Callable:
+    def __init__(
+        self: Algorithm,
+        encode: Callable,
+        prepare: Callable,
+        loss: Callable,
+        weight: Callable = packing.per_token,
+        needs: Any = None,
+        defaults: dict | None = None,
+        **fields: Any,
+    ) -> None:
+        if needs is not None:
+            needs = [needs] if isinstance(needs, str) else needs
+            for need in needs:
+                require(need in NEEDS, f"needs: {need!r} is not one of {', '.join(NEEDS)}")
+            named = {need: need in needs for need in NEEDS}
+            fields = fields | named if named.keys() <= fields.keys() else named | fields  # `replace` passes them all
+        init(self, encode, prepare, loss, weight, defaults=defaults or {}, **fields)
+
+    return __init__
+
+
+def init_state(init: Callable) -> Callable:
+    def __init__(self: State, params: Params, mean: Any = None, square: Any = None, *args: Any, **fields: Any) -> None:
+        if moments := {name: tree for name, tree in dict(mean=mean, square=square).items() if tree is not None}:
+            fields["optimizer"] = fields.get("optimizer", {}) | moments
+        init(self, params, *args, **fields)
+
+    return __init__
+
+
+def init_example(init: Callable) -> Callable:
+    def __init__(self: Example, samples: Group, row: dict, place: int | None = None, index: int | None = None) -> None:
+        init(self, samples, row, index if place is None else place)
+
+    return __init__
+
+
+def moment(name: str) -> property:
+    return property(lambda state: state.optimizer[name], lambda state, tree: state.optimizer.update({name: tree}))
+
+
+# ── A step ──
+
+
+def collect(run: Run, params: Params, examples: list[Example], step: int) -> tuple[list[Group], Tensor, dict]:
+    replies = experience.sample_replies(run, params, examples, step)
+    return experience.as_groups(examples, replies), *experience.score_replies(run, examples, replies)
+
+
+def spread_(name: str, values: Tensor, groups: list[Group]) -> None:
+    for group, row in zip(groups, values.tolist()):
+        for sample, value in zip(group, row):
+            sample.extra[name] = np.full_like(sample.extra["sampled"], value)
+
+
+def whiten_(batches: list[Batch]) -> None:
+    mean, variance = experience.moments([batches], "advantage")
+    for batch in batches:
+        batch.extra["advantage"] = (
+            (batch.extra["advantage"] - mean) / math.sqrt(variance + 1e-8) * batch.extra["scored"]
+        )
+
+
+def adamw_(state: State, grads: Params, lr: float, critic_lr: float, weight_decay: float) -> None:
+    optim.update_(optim.ADAMW, state, grads, lr, critic_lr, replace(Config(), weight_decay=weight_decay))
+
+
+def by_sample(values: Tensor, batch: Batch) -> Tensor:
+    """A row for each sample, padded with 0. [N] -> [samples, longest]. It does not compile."""
+    real = batch.targets != IGNORE
+    return pad_sequence(list(values[real].split(batch.sample[real].bincount().tolist())), batch_first=True)
+
+
+def by_token(rows: Tensor, batch: Batch) -> Tensor:
+    """The inverse of `by_sample`. [samples, longest] -> [N]."""
+    values = rows[by_sample(packing.per_token(batch), batch).bool()]
+    return F.pad(values, (0, len(batch.targets) - len(values)))
+
+
+class Recompute:
+    apply = staticmethod(forward.remat)
+
+
+def add_to_train(train: dict) -> None:
+    """`train` is the globals of train.py. A name that it has already is left alone."""
+
+    def write_back_(updates: Updates, new: Updates) -> None:
+        for batch, fuller in zip(chain(*updates), chain(*new)):
+            batch.extra.update(fuller.extra)
+
+    def record_logprobs_(run: Run, params: Params, updates: Updates) -> None:
+        write_back_(updates, experience.with_logprobs(run, params, updates))
+
+    def record_teacher_(run: Run, updates: Updates) -> None:
+        write_back_(updates, train["with_teacher"](run, updates))
+
+    def watch(run: Run, out: dict, batch: Batch) -> tuple[Tensor, dict]:
+        logp, _, terms = train["policy_terms"](run, out, batch)
+        return logp, terms
+
+    def step_(run: Run, state: State, flat: Tensor, before_change: Callable | None = None) -> dict:
+        if before_change is None:
+            return todays_step_(run, state, flat)
+        metrics = todays_step_(checkpoint.before_update(run, before_change), state, flat)
+        before_change()
+        return metrics
+
+    todays_step_: Any = train.get("step_")
+    old: dict = dict(watch=watch, record_logprobs_=record_logprobs_, record_teacher_=record_teacher_)
+    old |= dict(as_written=train.get("data_logprobs"), as_sampled=train.get("policy_logprobs"))
+    old |= dict(np=np, chain=chain, partial=partial, replace=replace)
+    for module, names in IMPORTED_BY_TRAIN.items():
+        old |= {name: getattr(import_module(module), name) for name in names.split()}
+    train.update(old | train | {"step_": step_})
+
+
+# ── The model ──
 
 
 def attention_masks(batch: Batch, dtype: torch.dtype) -> list[Tensor]:
@@ -80,7 +233,22 @@ def repeat(step_: Callable[[], None], graph: bool) -> Iterator[None]:
         yield
 
 
+for record, wrap in [(Algorithm, init_algorithm), (State, init_state), (Example, init_example)]:
+    record.__init__ = wrap(record.__init__)  # type: ignore[misc]
+for record, name, attribute in [
+    (Algorithm, "needs", property(lambda algo: tuple(need for need in NEEDS if getattr(algo, need)))),
+    (State, "mean", moment("mean")),
+    (State, "square", moment("square")),
+    (Example, "place", property(lambda example: example.index)),
+]:
+    setattr(record, name, attribute)
+vars(checkpoint).update(TREES=("params", "mean", "square"))
 vars(compute).update(ROW=1024)
+vars(distributed).update(add_up=distributed.all_sum, add_up_=distributed.all_reduce_)
+vars(encoders).update(fit=encoders.truncate)
+vars(experience).update(collect=collect, judge=experience.reward_records, spread_=spread_, whiten_=whiten_)
+vars(forward).update(Recompute=Recompute)
 vars(model).update(attend=attend, block=block, hidden_states=hidden_states)
-vars(packing).update(attention_masks=attention_masks)
-vars(rollout).update(prefill=prefill, decode_block_=decode_block_, repeat=repeat)
+vars(optim).update(adamw_=adamw_)
+vars(packing).update(attention_masks=attention_masks, by_sample=by_sample, by_token=by_token)
+vars(rollout).update(prefill=prefill, decode=rollout.generate_tokens, decode_block_=decode_block_, repeat=repeat)

@@ -68,7 +68,7 @@ def jit(function: Callable, compute: Compute) -> Callable:
     compiled = torch.compile(function, fullgraph=True, dynamic=False, options={"triton.mix_order_reduction": False})
 
     def call(*args: Any, **keywords: Any) -> Any:
-        varies(compute, *(arg for arg in args if isinstance(arg, Tensor) and arg.ndim))
+        varies(compute, *(arg for arg in args if isinstance(arg, Tensor)))
         # A gradient inside `function` must be traced on this thread. On CUDA's own, torch 2.11 fails to record guards.
         with torch.autograd.set_multithreading_enabled(False):
             return compiled(*args, **keywords)
@@ -80,4 +80,5 @@ def varies(compute: Compute, *tensors: Tensor, dim: int = 0) -> None:
     """Tell the compiler that this size changes from call to call, so that one graph serves them all."""
     if compute.compiled:
         for tensor in tensors:
-            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+            if tensor.ndim:
+                torch._dynamo.maybe_mark_dynamic(tensor, dim)

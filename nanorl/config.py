@@ -5,6 +5,7 @@ import re
 from contextlib import redirect_stderr
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from pathlib import Path
+from types import GenericAlias
 from typing import Annotated, Any, Literal
 
 import tyro
@@ -81,6 +82,8 @@ class Training:
     """Samples, pairs or prompts a step, over all ranks."""
     lr: float = 2e-5
     """The peak rate. The default is ten times larger with LoRA, and 1e-3 for a fresh model."""
+    lr_floor: float = field(default=0.1, kw_only=True)
+    """The share of --lr at which the cosine ends. 1 is a constant rate."""
     warmup: int = 0
     """Steps over which the rate rises."""
     weight_decay: float = 0.0
@@ -174,6 +177,7 @@ class Config(Hardware, Rollouts, Losses, Training, Data, Job):
 
 
 GROUPS = {group.__name__.lower(): group for group in reversed(Config.__bases__)}
+FORK = "Flags that rows of the table add."
 POSITIVE = "batch_size group_size max_new_tokens passes minibatches micro_tokens decode_rows epochs grad_clip "
 POSITIVE += "kd_temperature cispo_cap max_drift max_gap rollout_timeout top_p"
 
@@ -190,11 +194,31 @@ def parse_flags(kind: Any, args: list[str] | None, **options: Any) -> Any:
         raise UserError(re.split("Argument helptext|For full helptext", text)[0].strip()) from None
 
 
-def parse_groups(args: list[str], defaults: dict) -> Config:
-    flags = make_dataclass("Flags", GROUPS.items())
-    default = flags(*(g(**{f.name: defaults.get(f.name, f.default) for f in fields(g)}) for g in GROUPS.values()))
-    parsed = parse_flags(flags, args, default=default, description="Train a language model.")
-    return Config(**{name: value for group in asdict(parsed).values() for name, value in group.items()})
+def as_fields(own: dict) -> list:
+    """A fork's flags as the fields of a dataclass. Each has the type of its default."""
+
+    def kind(value: Any) -> Any:
+        return GenericAlias(tuple, (type(value[0]) if value else str, ...)) if type(value) is tuple else type(value)
+
+    return [(name, kind(value), field(default=value)) for name, value in own.items()]
+
+
+def parse_groups(args: list[str], defaults: dict, own: dict | None = None, lenient: bool = False) -> Config:
+    """`own` has a fork's flags with their defaults. `lenient` passes over flags that are unknown."""
+    groups = GROUPS | ({"fork": make_dataclass("Fork", as_fields(own), namespace={"__doc__": FORK})} if own else {})
+    flags = make_dataclass("Flags", groups.items())
+    default = flags(*(g(**{f.name: defaults.get(f.name, f.default) for f in fields(g)}) for g in groups.values()))
+    parsed = parse_flags(
+        flags, args, default=default, description="Train a language model.", return_unknown_args=lenient
+    )
+    sections = asdict(parsed[0] if lenient else parsed)
+    return config_of({name: value for section in sections.values() for name, value in section.items()})
+
+
+def config_of(values: dict) -> Config:
+    """A Config, or a subclass that also has a fork's flags."""
+    own = {name: value for name, value in values.items() if not hasattr(Config, name)}
+    return (make_dataclass("Config", as_fields(own), bases=(Config,), frozen=True) if own else Config)(**values)
 
 
 def read_shape(text: str) -> dict:
@@ -205,11 +229,11 @@ def read_shape(text: str) -> dict:
     return {k: float(v) if re.fullmatch(r"[\d.]+e[-+]?\d+", str(v)) else v for k, v in shape.items()}
 
 
-def yaml_flags(path: str) -> list[str]:
+def yaml_flags(path: str, own: dict | None = None) -> list[str]:
     """A YAML file as the flags that it stands for, so that one parser reads and checks both."""
     root, flags, seen = yaml.compose(Path(path).read_bytes()), [], set()
     require(root is None or isinstance(root, yaml.MappingNode), "expected lines of `name: value`")
-    defaults = {f.name: f.default for f in fields(Config) if f.name != "config"}
+    defaults = {f.name: f.default for f in fields(Config) if f.name != "config"} | (own or {})
     for key, node in root.value if root else []:
         name = str(key.value).replace("-", "_")
         require(name in defaults, f"line {key.start_mark.line + 1}: unknown key {key.value!r}")
@@ -226,21 +250,23 @@ def yaml_flags(path: str) -> list[str]:
         else:
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             require(all(isinstance(item, yaml.ScalarNode) for item in items), f"{key.value} must not be nested")
-            flags += [f"--{flag}", *(item.value for item in items)]
+            words = [item.value.replace(".inf", "inf") if item.tag.endswith(":float") else item.value for item in items]
+            flags += [f"--{flag}", *words]
     return flags
 
 
-def parse_config(args: list[str], algorithms: dict[str, dict]) -> Config:
-    """`algorithms` gives each one's defaults. Those depend on other flags, so the flags are read twice."""
-    plain = [arg for arg in args if arg not in ("-h", "--help")]
-    first, from_file = parse_groups(plain, {}), []
+def parse_config(args: list[str], algorithms: dict[str, dict], flags: dict[str, dict] | None = None) -> Config:
+    """`algorithms` gives each one's defaults and `flags` its own flags. A first reading finds which of them apply."""
+    flags, plain = flags or {}, [arg for arg in args if arg not in ("-h", "--help")]
+    of_any_row = {name: value for own in flags.values() for name, value in own.items()}
+    first, from_file = parse_groups(plain, {}, lenient=True), []
     if first.config:
         with blame(first.config, yaml.YAMLError):
-            from_file = yaml_flags(first.config)
-            parse_groups(from_file, {})
+            from_file = yaml_flags(first.config, of_any_row)
+            parse_groups(from_file, {}, lenient=True)
         if first.epochs and "--steps" in from_file and first.steps is None:
             from_file += ["--steps", "None"]  # the flag --epochs beats the file's steps
-        first = parse_groups(from_file + plain, {})
+        first = parse_groups(from_file + plain, {}, lenient=True)
     require(first.algo in algorithms, f"--algo {first.algo} is unknown; choose from {', '.join(algorithms)}")
     defaults = dict(algorithms[first.algo])
     defaults["lr"] = defaults.get("lr", Config.lr) * (10 if first.lora_rank else 1)
@@ -250,20 +276,25 @@ def parse_config(args: list[str], algorithms: dict[str, dict]) -> Config:
         defaults.pop("steps", None)  # the table's are for the built-in task
     if not first.data:
         defaults |= {"reward": ("task",), "max_new_tokens": 32 if fresh else 20}
-    cfg = parse_groups(from_file + args, defaults)
+    own = flags.get(first.algo, {})
+    values = vars(parse_groups(from_file + args, defaults, of_any_row | own))
+    untouched = [name for name, value in of_any_row.items() if name not in own and values[name] == value]
+    cfg = config_of({name: value for name, value in values.items() if name not in untouched})
     require(cfg.data or "--data" not in args, "--data names no file")
     check(cfg)
     return cfg
 
 
 def check(cfg: Config) -> None:
-    for name, value in asdict(cfg).items():
+    for name in vars(Config()):
+        flag, value = name.replace("_", "-"), getattr(cfg, name)
         if type(value) in (int, float) and name != "top_k":
-            flag, least = name.replace("_", "-"), "above 0" if name in POSITIVE.split() else "at least 0"
-            require(value > 0 or value == 0 and least != "above 0", f"--{flag} must be {least}, not {value}")
+            require(value > 0 or name not in POSITIVE.split(), f"--{flag} must be above 0, not {value}")
+            require(value >= 0, f"--{flag} must be at least 0, not {value}")
             require(value < 2**32 or name in ("max_drift", "max_gap", "grad_clip"), f"--{flag} is too large: {value}")
     require(cfg.max_len >= 2, "--max-len must be at least 2")
-    require(cfg.alpha <= 1 and cfg.top_p <= 1, "--alpha and --top-p must be at most 1")
+    for name in ("alpha", "top_p", "lr_floor"):
+        require(getattr(cfg, name) <= 1, f"--{name.replace('_', '-')} must be at most 1")
     require(cfg.clip_low <= 1 <= cfg.clip_high, "--clip-low and --clip-high bound a ratio, so 1 must lie between them")
     require(not 0 < cfg.sampler_cap < 1, "--sampler-cap bounds a ratio near 1, so it must be at least 1, or 0 for off")
     require(cfg.model == "tiny" or not (cfg.shape or cfg.tokenizer), "--shape and --tokenizer need --model tiny")

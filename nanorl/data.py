@@ -8,7 +8,7 @@ import numpy as np
 
 from nanorl.cache import Shard, open_shard, read_example
 from nanorl.config import Config
-from nanorl.distributed import rank, world_size
+from nanorl.distributed import gather, rank, world_size
 from nanorl.encoders import Encoder
 from nanorl.errors import require
 from nanorl.packing import Group
@@ -26,7 +26,7 @@ class Dataset:
 class Example:
     samples: Group
     row: dict  # for a prompt, the row that it came from
-    place: int  # in the batch over all ranks
+    index: int  # in the batch over all ranks
 
 
 def open_dataset(
@@ -70,7 +70,12 @@ def deal(lengths: np.ndarray, ranks: int) -> np.ndarray:
 def take(data: Dataset, numbers: np.ndarray) -> list[Example]:
     """This rank's share of the examples with these numbers."""
     starts, examples = np.cumsum([0, *(len(shard.index) for shard in data.shards)]), []
-    for place in np.flatnonzero(deal(data.lengths[numbers], world_size()) == rank()):
-        file = np.searchsorted(starts, numbers[place], side="right") - 1
-        examples.append(Example(*read_example(data.shards[file], numbers[place] - starts[file]), int(place)))
+    for index in np.flatnonzero(deal(data.lengths[numbers], world_size()) == rank()):
+        file = np.searchsorted(starts, numbers[index], side="right") - 1
+        examples.append(Example(*read_example(data.shards[file], numbers[index] - starts[file]), int(index)))
     return examples
+
+
+def whole_batch(examples: list[Example]) -> list[Example]:
+    """The examples of all ranks, in the order of their `index`."""
+    return sorted((example for share in gather(examples) for example in share), key=lambda example: example.index)

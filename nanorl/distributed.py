@@ -34,18 +34,23 @@ def local_device() -> torch.device:
 
 @contextmanager
 def process_group() -> Iterator[None]:
-    """NCCL for CUDA tensors and gloo for the rest. The time-out is long, since a peer may be encoding its data."""
+    """NCCL for CUDA tensors and gloo for the rest. The time-out is long, since a peer may be encoding its data.
+
+    A group that the caller has made is used, and left as it is.
+    """
     cuda, timeout = torch.cuda.is_available(), timedelta(hours=24)
     if cuda:
         torch.cuda.set_device(local_device())
-    if world_size() > 1:
+    if ours := world_size() > 1 and not dist.is_initialized():
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun's store outlives a restart, with the addresses of the dead workers in it.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        # torchrun's store outlives a restart and a group, with their old addresses in it.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        earlier_groups = store.add(f"nanorl/{restarts}/{rank()}", 1)
+        store = dist.PrefixStore(f"{restarts}/{earlier_groups}", store)
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
         dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout)
     yield
-    if world_size() > 1:
+    if ours:
         dist.destroy_process_group()
 
 
@@ -57,7 +62,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def add_up(parts: list[dict[str, Tensor]]) -> dict[str, float]:
+def all_sum(parts: list[dict[str, Tensor]]) -> dict[str, float]:
     """Each named number, summed over the list and over the ranks. A rank's list may be empty."""
     names = [name for part in parts for name in part]
     values = torch.stack([value for part in parts for value in part.values()]).tolist() if names else []  # one wait
@@ -67,7 +72,7 @@ def add_up(parts: list[dict[str, Tensor]]) -> dict[str, float]:
     return dict(sums)
 
 
-def add_up_(flat: Tensor) -> None:
+def all_reduce_(flat: Tensor) -> None:
     """Sum a flat tensor over the ranks."""
     if world_size() > 1:
         for bucket in flat.split(BUCKET):

@@ -1,6 +1,10 @@
-"""How each kind of algorithm turns a row into groups of samples: `encode(row, tokenizer, max_len)`."""
+"""How each kind of algorithm turns a row into groups of samples: `encode(row, tokenizer, max_len)`.
 
-from collections.abc import Callable
+An encoder is any callable. It returns a list of groups, each a list of any number of samples, or raises Drop.
+A group is one example of a batch. A group in which no token is trained is a prompt.
+"""
+
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -69,23 +73,52 @@ def encode_with(function: Callable, row: dict, tokenizer: Tokenizer, max_len: in
         result = function(row, tokenizer.backend)
         named = hasattr(result, "keys") and {"input_ids", "labels"} <= set(result.keys())
         require(named, 'it must return a dict with "input_ids" and "labels"')
-        ids, labels = np.array(result["input_ids"]), np.array(result["labels"])
-        require(ids.ndim == 1 and ids.shape == labels.shape, "input_ids and labels must be lists of the same length")
-        require(len(ids) and ids.dtype.kind == labels.dtype.kind == "i", "input_ids and labels must hold integers")
-        used = np.append(ids, labels[labels != IGNORE])
-        require(used.min() >= 0 and used.max() < tokenizer.size, f"an id is outside 0 to {tokenizer.size - 1}")
-        require(result.get("num_tokens", len(ids)) == len(ids), f"num_tokens is not input_ids' length, {len(ids)}")
-    labels[0] = IGNORE  # nothing comes before the first token to predict it
-    if (labels == IGNORE).all():
+        sample = checked_sample(Sample(result["input_ids"], result["labels"]), tokenizer.size)
+        length = len(sample.ids)
+        require(result.get("num_tokens", length) == length, f"num_tokens is not input_ids' length, {length}")
+    if is_prompt([sample]):
         raise Drop("no token is trained")
-    return [[Sample(ids, labels)]]
+    return [[sample]]
 
 
-def fit(group: Group, max_len: int) -> Group:
+def is_prompt(group: Group) -> bool:
+    return all((sample.labels == IGNORE).all() for sample in group)
+
+
+def checked_groups(groups: list[Group], vocab: int) -> list[Group]:
+    """What an encoder returned, if it keeps the contract."""
+    groups = list(groups) if isinstance(groups, Iterable) else [groups]
+    nested = all(isinstance(g, list | tuple) and g and all(isinstance(s, Sample) for s in g) for g in groups)
+    require(nested, "the encoder must return a list of groups, each a list of one or more Samples")
+    return [[checked_sample(sample, vocab) for sample in group] for group in groups]
+
+
+def checked_sample(sample: Sample, vocab: int) -> Sample:
+    ids, labels = np.asarray(sample.ids), np.asarray(sample.labels)
+    require(ids.ndim == 1 and ids.shape == labels.shape, "ids and labels must be lists of the same length")
+    require(len(ids) and ids.dtype.kind in "iu" and labels.dtype.kind in "iu", "ids and labels must hold integers")
+    labels = np.append(IGNORE, labels[1:])  # nothing comes before the first token to predict it
+    targets = labels[labels != IGNORE]
+    used = np.append(ids, targets)
+    require(used.min() >= 0 and used.max() < vocab, f"an id is outside 0 to {vocab - 1}")
+    extra = {name: np.asarray(value) for name, value in sample.extra.items()}
+    for name, values in extra.items():
+        numbers = values.dtype.kind in "biuf" and not np.isnan(values).any()
+        require(numbers, f"extra[{name!r}] must hold numbers, but is {str(sample.extra[name])[:40]!r}")
+        fits = values.shape[:1] in ((), targets.shape)
+        require(fits, f"extra[{name!r}] must be one number, or one for each of the {len(targets)} trained tokens")
+    return Sample(ids, labels, extra)
+
+
+def truncate(group: Group, max_len: int) -> Group:
     """Cut samples to `max_len`, provided that something is left to learn."""
-    cut = [Sample(sample.ids[:max_len], sample.labels[:max_len]) for sample in group]
-    if any(len(sample.ids) > max_len and (sample.labels[:max_len] == IGNORE).all() for sample in group):
-        raise Drop("no trained token is within --max-len")
-    if len(cut) == 2 and np.array_equal(cut[0].ids, cut[1].ids):
+    cut = []
+    for sample in group:
+        trained = np.count_nonzero(sample.labels[:max_len] != IGNORE)
+        if len(sample.ids) > max_len and not trained:
+            raise Drop("no trained token is within --max-len")
+        extra = {name: values[:trained] if np.ndim(values) else values for name, values in sample.extra.items()}
+        cut.append(Sample(sample.ids[:max_len], sample.labels[:max_len], extra))
+    if len(cut) == 2 and not cut[0].extra and np.array_equal(cut[0].ids, cut[1].ids):
         raise Drop("chosen and rejected are identical" + " within --max-len" * (len(group[0].ids) > max_len))
     return cut

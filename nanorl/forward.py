@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from nanorl.attention import Attention, packed_attention
@@ -29,7 +30,7 @@ from nanorl.model import (
     rms_norm,
     rope_table,
 )
-from nanorl.packing import Batch
+from nanorl.packing import Batch, unpadded
 from nanorl.sampling import apply_temperature
 
 Outputs = dict[str, Tensor]
@@ -65,11 +66,12 @@ def transformer(
 
 
 def forward(model: Model, compute: Compute, batch: Batch) -> Outputs:
-    """`hidden` [N,D], the state that predicts each target; `head` [V,D]; and `balance`, which is 0 without experts."""
+    """`hidden` [N,D] predicts each target that is `real` [N], through `head` [V,D]. `balance` is 0 without experts."""
     attentions = repeat(packed_attention(model.arch, compute, batch))
     x, balance = transformer(model, compute, batch.ids, batch.positions, batch.segments > 0, attentions)
     hidden = rms_norm(model.arch, model.params["model.norm.weight"], x.index_select(0, batch.index))
-    return {"hidden": hidden, "head": head(model.params).to(compute.dtype), "balance": balance}
+    real, weight = batch.targets != IGNORE, head(model.params).to(compute.dtype)
+    return {"hidden": unpadded(hidden, batch), "real": real, "head": weight, "balance": balance}
 
 
 def detached(out: Outputs, batch: Batch, compute: Compute) -> Outputs:
@@ -81,39 +83,53 @@ def detached(out: Outputs, batch: Batch, compute: Compute) -> Outputs:
     return out
 
 
-class Recompute(torch.autograd.Function):
-    """`f(hidden, head, *fixed)`, which keeps only its inputs and runs again for the gradient, like jax.checkpoint.
+class Remat(torch.autograd.Function):
+    """`value`, which is `f(hidden, head, *fixed)`. For the gradient, f runs again, as under jax.remat.
 
     torch.func refuses torch.utils.checkpoint.
     """
 
     @staticmethod
-    def forward(f: Callable, *inputs: Tensor) -> Tensor:
-        return f(*inputs)
+    def forward(f: Callable, value: Tensor, *inputs: Tensor) -> Tensor:
+        return value.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
         ctx.f = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_backward(*inputs[2:])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
         hidden, head, *fixed = (tensor.detach() for tensor in ctx.saved_tensors)  # else a second-order graph is kept
         pullback = torch.func.vjp(lambda hidden, head: ctx.f(hidden, head, *fixed), hidden, head)[1]
-        return None, *pullback(grad.detach(), retain_graph=False, create_graph=False), *[None] * len(fixed)
+        return None, None, *pullback(grad.detach(), retain_graph=False, create_graph=False), *[None] * len(fixed)
 
 
-def over_chunks(f: Callable, batch: Batch, hidden: Tensor, head: Tensor, *others: Tensor) -> Tensor:
-    """`f(hidden, head, *others)` a few tokens at a time, so that the logits [N,V] never exist all at once."""
+def remat(f: Callable, *inputs: Tensor) -> Any:
+    """`f(*inputs)`, with only the inputs kept. Of a tuple, what the loss does not use costs no backward pass."""
+    result = f(*(tensor.detach() for tensor in inputs))
+    if not any(tensor.requires_grad for tensor in inputs[:2]):
+        return result
+    if isinstance(result, Tensor):
+        return Remat.apply(f, result, *inputs)
+    return tuple(Remat.apply(lambda *x, n=n: f(*x)[n], value, *inputs) for n, value in enumerate(result))
+
+
+def over_chunks(f: Callable, batch: Batch, hidden: Tensor, head: Tensor, *fixed: Tensor) -> Any:
+    """`f(hidden, head, *fixed)` a few tokens at a time, so that the logits [N,V] never exist all at once.
+
+    f gives a tensor [n, ...] or a tuple of them. No gradient reaches `fixed`.
+    """
     tokens, limit = len(hidden), LOGITS_AT_ONCE[hidden.device.type]
     if torch.compiler.is_compiling():  # one graph must serve every batch
         tokens, limit = batch.capacity, 8 * limit
     excess = tokens * len(head) / limit
     if excess <= 1:
-        return f(hidden, head, *others)
+        return tree_map(lambda values: unpadded(values, batch), f(hidden, head, *fixed))
     count = min(2 ** math.ceil(math.log2(excess)), 64)  # divides a padded N
-    chunks = [(first, head, *rest) for first, *rest in zip(*(tensor.chunk(count) for tensor in (hidden, *others)))]
-    return torch.cat([Recompute.apply(f, *chunk) if hidden.requires_grad else f(*chunk) for chunk in chunks])
+    chunks = zip(*(tensor.chunk(count) for tensor in (hidden, *fixed)))
+    results = [remat(f, first, head, *rest) for first, *rest in chunks]
+    return tree_map(lambda *parts: unpadded(torch.cat(parts), batch), *results)
 
 
 def logits_of(hidden: Tensor, head: Tensor) -> Tensor:
@@ -138,13 +154,14 @@ def target_logprobs(out: Outputs, batch: Batch) -> Tensor:
 def sampled_logprobs(out: Outputs, batch: Batch, vocab: int, temperature: float) -> tuple[Tensor, ...]:
     """Log-probs and entropies as the sampler sees them: over the real tokens, at its temperature. [N], [N]"""
 
-    def chunk(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    def chunk(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = apply_temperature(logits_of(hidden, head)[..., :vocab], temperature)
-        return torch.stack([-shifted_ce(logits, labels_of(targets))[0], entropy(logits)[0, :-1]], 1)
+        return -shifted_ce(logits, labels_of(targets))[0], entropy(logits)[0, :-1]
 
-    return over_chunks(chunk, batch, out["hidden"], out["head"], batch.targets).unbind(1)
+    return over_chunks(chunk, batch, out["hidden"], out["head"], batch.targets)
 
 
 def scores(out: Outputs) -> Tensor:
     """What a reward model's or a critic's head [1,D] makes of each state, in fp32. [N]"""
-    return out["hidden"].float() @ out["head"][0].float()
+    values = out["hidden"].float() @ out["head"][0].float()
+    return values.where(out["real"], 0.0) if "real" in out else values

@@ -18,7 +18,7 @@ from nanorl.hf import is_classifier, open_source, read_weights
 from nanorl.model import Model
 from nanorl.report import printable, say, summary
 from nanorl.rewards import load_rewards
-from nanorl.rollout import Sampler, decode
+from nanorl.rollout import Sampler, generate_tokens
 from nanorl.tokenizer import Tokenizer
 
 
@@ -51,7 +51,7 @@ def stream_reply(model: Model, tokenizer: Tokenizer, compute: Compute, flags: Fl
         1, 1, flags.max_new_tokens, generator=torch.Generator().manual_seed(flags.seed + len(messages))
     )
     stream, text = DecodeStream(skip_special_tokens=False), ""
-    for ids, _ in decode(model, compute, sampler, [chat_ids(tokenizer, messages, generate=True)], uniform):
+    for ids, _ in generate_tokens(model, compute, sampler, [chat_ids(tokenizer, messages, generate=True)], uniform):
         if (token := int(ids[0, -1])) in sampler.stops:
             break
         text += (piece := stream.step(tokenizer.backend, token) or "")

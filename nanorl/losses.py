@@ -21,8 +21,8 @@ def shifted_ce(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """-Σ p·log p, for the log only: it has no gradient. [..., V] -> [...]."""
-    logp = logits.detach().float().log_softmax(-1)
+    """-Σ p·log p. [..., V] -> [...]."""
+    logp = logits.float().log_softmax(-1)
     return -torch.linalg.vecdot(logp.exp(), logp)
 
 

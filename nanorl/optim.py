@@ -2,13 +2,16 @@
 
 import math
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from nanorl.config import Config
 from nanorl.model import Params
 
 CRITIC = "critic."  # the critic's tensors sit beside the policy's, under this prefix
@@ -20,8 +23,7 @@ class State:
     """All that the next step depends on, and so all that a checkpoint holds."""
 
     params: Params  # what is trained, in fp32: the weights or a LoRA adapter, and the critic
-    mean: Params  # AdamW's running mean of the gradient
-    square: Params  # and of its square
+    optimizer: Any = field(kw_only=True)  # the optimiser's own state
     step: int = 0  # steps finished
     updates: int = 0  # updates applied; a step may have several
     loss_scale: float = 2.0**16  # for fp16, whose small gradients would round to 0
@@ -29,9 +31,48 @@ class State:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-def new_state(params: Params) -> State:
-    mean, square = ({name: torch.zeros_like(tensor) for name, tensor in params.items()} for _ in range(2))
-    return State(params, mean, square)
+@dataclass(frozen=True)
+class Optimizer:
+    """`init(params) -> state`, and `update(params, grads, state, rates, count, cfg) -> state`.
+
+    `update` changes `params` in place. `rates` has each tensor's learning rate, and `count` is the updates so far.
+    """
+
+    init: Callable[[Params], Any]
+    update: Callable[[Params, Params, Any, dict[str, float], int, Config], Any]
+
+
+def adamw_init(params: Params) -> dict[str, Params]:
+    """The running means of the gradient and of its square."""
+    return {moment: {name: torch.zeros_like(p) for name, p in params.items()} for moment in ("mean", "square")}
+
+
+def adamw_update_(params: Params, grads: Params, state: dict, rates: dict[str, float], count: int, cfg: Config) -> dict:
+    """For the tensors that `state` has, by torch's fused kernel. Loshchilov and Hutter 2017, arXiv:1711.05101."""
+    settings: dict = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, fused=True)
+    for lr in {rates[name] for name in state["mean"]}:
+        names = [name for name in state["mean"] if rates[name] == lr]
+        p, g, mean, square = (
+            [tree[name] for name in names] for tree in (params, grads, state["mean"], state["square"])
+        )
+        counts = list(torch.full((len(names),), float(count), device=p[0].device))
+        adamw(p, g, mean, square, [], counts, lr=lr, weight_decay=cfg.weight_decay, **settings)
+    return state
+
+
+ADAMW = Optimizer(adamw_init, adamw_update_)
+
+
+def new_state(params: Params, optimizer: Optimizer = ADAMW) -> State:
+    return State(params, optimizer=optimizer.init(params))
+
+
+def update_(optimizer: Optimizer, state: State, grads: Params, lr: float, critic_lr: float, cfg: Config) -> None:
+    rates = {name: critic_lr if name.startswith(CRITIC) else lr for name in state.params}
+    state.optimizer = optimizer.update(state.params, grads, state.optimizer, rates, state.updates, cfg)
+    state.updates += 1
+    if state.updates % SCALE_GROWS_EVERY == 0:
+        state.loss_scale = min(2 * state.loss_scale, 2.0**24)
 
 
 def split_critic(params: Params) -> tuple[Params, Params]:
@@ -66,24 +107,10 @@ def l2_norm(flat: Tensor) -> Tensor:
     return torch.cat([rows.view(-1, 4096).norm(dim=1), rest]).double().norm()
 
 
-def cosine_lr(step: int, lr: float, total: int, warmup: int = 0) -> float:
-    """lr·(0.1 + 0.45·(1 + cos(π·step/total))), times a linear warm-up. The first update is step 0.
+def cosine_lr(step: int, lr: float, total: int, warmup: int = 0, floor: float = 0.1) -> float:
+    """lr·(floor + (1 - floor)·(1 + cos(π·step/total))/2), times a linear warm-up. The first update is step 0.
 
     Loshchilov and Hutter 2016, "SGDR", arXiv:1608.03983.
     """
     ramp = min(1.0, (step + 1) / warmup) if warmup else 1.0
-    return lr * (0.1 + 0.45 * (1 + math.cos(math.pi * step / total))) * ramp
-
-
-def adamw_(state: State, grads: Params, lr: float, critic_lr: float, weight_decay: float) -> None:
-    """One update by torch's fused kernel. Loshchilov and Hutter 2017, arXiv:1711.05101."""
-    device = next(iter(grads.values())).device
-    trees = [split_critic(tree) for tree in (state.params, grads, state.mean, state.square)]
-    for rate, group in zip((lr, critic_lr), zip(*trees)):
-        params, gradients, means, squares = (list(tree.values()) for tree in group)
-        counts = list(torch.full((len(params),), float(state.updates), device=device))
-        settings: dict = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, fused=True)
-        adamw(params, gradients, means, squares, [], counts, lr=rate, weight_decay=weight_decay, **settings)
-    state.updates += 1
-    if state.updates % SCALE_GROWS_EVERY == 0:
-        state.loss_scale = min(2 * state.loss_scale, 2.0**24)
+    return lr * (floor + (1 - floor) / 2 * (1 + math.cos(math.pi * step / total))) * ramp

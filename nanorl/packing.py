@@ -7,15 +7,18 @@ segments   1 1 | 2 2 2 | 3 3      a token sees its own segment and its parent, a
 parents    1 1 | 1 1 1 | 1 1
 """
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from nanorl.errors import UserError, require
 from nanorl.losses import IGNORE
 
 TILE = 128  # tokens: what an attention kernel takes at a time
@@ -25,10 +28,19 @@ TILE = 128  # tokens: what an attention kernel takes at a time
 class Sample:
     ids: np.ndarray  # [T]
     labels: np.ndarray  # [T], not shifted: IGNORE, or the id to predict here. The first is always IGNORE
-    extra: dict[str, np.ndarray] = field(default_factory=dict)  # each has a number for every trained token
+    extra: dict[str, Any] = field(default_factory=dict)  # each is one number, or has one for every trained token
+
+    @property
+    def prompt(self) -> np.ndarray:
+        """The ids before the first that is trained."""
+        return self.ids[: (self.labels == IGNORE).cumprod().sum()]
+
+    @property
+    def answer(self) -> list[int]:
+        return self.ids[len(self.prompt) :].tolist()
 
 
-Group = list[Sample]  # samples with the same prompt: a single one, a pair, or a prompt's replies
+Group = list[Sample]  # any number of samples that stay together, such as a pair or a prompt's replies
 
 
 @dataclass(frozen=True)
@@ -52,16 +64,26 @@ class Batch:
     shapes: list[tuple[int, int]]  # (1, length) for each run of tokens that sees no other
     index: Tensor  # [N] the token that predicts each target
     targets: Tensor  # [N], IGNORE on padding
-    sample: Tensor  # [N] the sample of each target; a pair is 2i and 2i + 1
-    extra: dict[str, Tensor]  # [N, ...] each: what `prepare` worked out for the loss
+    sample: Tensor  # [N] the sample of each target; a group's are numbered in a row
+    extra: dict[str, Tensor]  # [N, ...] each: the samples' own numbers, and what `prepare` adds
     tokens: int  # the samples' total length
-    backward: bool = True  # false where the gradient is known to be 0
+    backward: bool = True  # false where the gradient is expected to be 0
     capacity: int = 0  # in a fixed layout, the most tokens that any micro-batch has
+    group_size: int = 0  # the largest number that divides the size of every group
 
 
-def as_sample(prompt: list[int] | np.ndarray, answer: list[int], **extra: np.ndarray) -> Sample:
+Updates = list[list[Batch]]  # a step's updates, each a list of micro-batches
+
+
+def as_sample(prompt: list[int] | np.ndarray, answer: list[int], **extra: Any) -> Sample:
     """A sample that trains `answer`."""
     return Sample(np.array([*prompt, *answer]), np.array([IGNORE] * len(prompt) + answer), extra)
+
+
+def extra_by_token(sample: Sample, name: str) -> np.ndarray:
+    """`sample.extra[name]` for each trained token. [trained, ...]"""
+    values = np.asarray(sample.extra[name])
+    return values if values.ndim else np.full(np.count_nonzero(sample.labels != IGNORE), values)
 
 
 def shared_length(group: Group) -> int:
@@ -80,7 +102,8 @@ def packed_length(group: Group) -> int:
 def split_group(group: Group, width: int) -> list[Group]:
     """Cut a group that is longer than `width` into groups that fit. Each repeats the prompt."""
     shared = shared_length(group)
-    return [[group[i] for i in row] for row in fill([len(s.ids) - shared for s in group], width - shared)]
+    branches = [len(sample.ids) - shared for sample in group]
+    return [[group[i] for i in numbers] for numbers in fill(branches, width - shared)]
 
 
 def fill(sizes: list[int], capacity: int) -> list[list[int]]:
@@ -113,7 +136,8 @@ def collate(rows: list[list[Group]], layout: Layout) -> Batch:
     at = segment = 0
     for group in chain(*rows):
         shared, parent = shared_length(group), segment + 1
-        for sample, start, stop in [(group[0], 0, shared), *((s, shared, len(s.ids)) for s in group)]:
+        branches = [(sample, shared, len(sample.ids)) for sample in group]
+        for sample, start, stop in [(group[0], 0, shared), *branches]:
             here = slice(at, at + stop - start)
             at, segment = here.stop, segment + 1
             ids[here], labels[here] = sample.ids[start:stop], sample.labels[start:stop]
@@ -122,12 +146,15 @@ def collate(rows: list[list[Group]], layout: Layout) -> Batch:
         samples += group
 
     index = np.flatnonzero(labels[1:] != IGNORE)
-    padding = (0, -len(index) % TILE if layout.fixed else 0)
+    padding = -len(index) % TILE if layout.fixed else 0
 
-    def tensor(array: np.ndarray, padding: tuple[int, int] = (0, 0), value: int = 0) -> Tensor:
-        return F.pad(torch.from_numpy(array), padding, value=value).to(layout.device, non_blocking=True)
+    def tensor(array: np.ndarray, padding: int = 0, value: int = 0) -> Tensor:
+        padded = F.pad(torch.from_numpy(array), (0, 0) * (array.ndim - 1) + (0, padding), value=value)
+        return padded.to(layout.device, non_blocking=True)
 
-    extra = {name: np.concatenate([s.extra[name] for s in samples], dtype=np.float32) for name in samples[0].extra}
+    names = samples[0].extra.keys()
+    require(all(s.extra.keys() == names for s in samples), "all samples must have the same names in `extra`")
+    extra = {name: np.concatenate([extra_by_token(s, name) for s in samples], dtype=np.float32) for name in names}
     return Batch(
         tensor(ids),
         tensor(positions),
@@ -140,7 +167,56 @@ def collate(rows: list[list[Group]], layout: Layout) -> Batch:
         extra={name: tensor(array, padding) for name, array in extra.items()},
         tokens=sum(len(sample.ids) for sample in samples),
         capacity=max(layout.tokens, layout.width) if layout.fixed else 0,
+        group_size=math.gcd(*map(len, chain(*rows))),
     )
+
+
+def distinct(updates: Updates) -> list[Batch]:
+    """Each micro-batch once, however many passes train on it."""
+    return list(dict.fromkeys(chain(*updates)))
+
+
+def with_extra(updates: Updates, more: Callable[[Batch], dict]) -> Updates:
+    """New micro-batches, whose `extra` also has `more(batch)`: tensors [N, ...], or single numbers."""
+    new = {}
+    for batch in distinct(updates):
+        tensors = {name: torch.as_tensor(value, device=batch.ids.device) for name, value in more(batch).items()}
+        new[batch] = replace(batch, extra=batch.extra | tensors)
+    return [[new[batch] for batch in batches] for batches in updates]
+
+
+# ── From tokens to samples and groups. S and P have room to spare, which keeps shapes fixed; its weight is 0. ──
+
+
+def unpadded(values: Tensor, batch: Batch) -> Tensor:
+    """0 on padding. Unlike a product with 0, this also stops a NaN, and a NaN in the gradient. [N, ...]"""
+    real = batch.targets != IGNORE
+    return torch.where(real.view(-1, *[1] * (values.ndim - 1)), values, 0.0)
+
+
+def group_sums(values: Tensor, batch: Batch, size: int) -> Tensor:
+    """Each sample's sum, for P groups of `size` samples. [N] -> [size,P]"""
+    if size > 1 and batch.group_size % size:
+        raise UserError(
+            f"this loss takes groups of {size}, so it cannot use --tokenize-fn or an encoder of other sizes"
+        )
+    values = unpadded(values, batch)
+    return values.new_zeros(size * len(batch.ids)).index_add(0, batch.sample, values).view(-1, size).T
+
+
+def pair_sums(values: Tensor, batch: Batch) -> Tensor:
+    """Chosen and rejected. [N] -> [2,P]"""
+    return group_sums(values, batch, 2)
+
+
+def sample_sums(values: Tensor, batch: Batch) -> Tensor:
+    """[N] -> [S]"""
+    return group_sums(values, batch, 1)[0]
+
+
+def sample_means(values: Tensor, batch: Batch) -> Tensor:
+    """[N] -> [S]"""
+    return sample_sums(values, batch) / sample_sums(per_token(batch), batch).clamp(min=1)
 
 
 def per_token(batch: Batch) -> Tensor:
@@ -148,29 +224,19 @@ def per_token(batch: Batch) -> Tensor:
     return (batch.targets != IGNORE).float()
 
 
-def pair_sums(values: Tensor, batch: Batch) -> Tensor:
-    """Each sample's sum. [N] -> [2,P], chosen and rejected. P has room to spare, which keeps the shape fixed."""
-    sums = values.new_zeros(2 * len(batch.ids)).index_add(0, batch.sample, values * per_token(batch))
-    return sums.view(-1, 2).T
+def per_group(batch: Batch, size: int) -> Tensor:
+    """The weights of a mean over groups of `size` samples. [P]"""
+    return group_sums(per_token(batch), batch, size).any(0).float()
 
 
 def per_pair(batch: Batch) -> Tensor:
-    """The weights of a mean over pairs. [P]"""
-    return (pair_sums(per_token(batch), batch)[0] > 0).float()
+    return per_group(batch, 2)
+
+
+def per_sample(batch: Batch) -> Tensor:
+    return per_group(batch, 1)
 
 
 def by_position(values: Tensor, batch: Batch) -> Tensor:
     """Each value at the token that predicts it, and 0 elsewhere, as between any two samples. [N] -> [T]."""
-    return values.new_zeros(len(batch.ids)).index_add(0, batch.index, values * per_token(batch))
-
-
-def by_sample(values: Tensor, batch: Batch) -> Tensor:
-    """A row for each sample, padded with 0. [N] -> [samples, longest]."""
-    real = batch.targets != IGNORE
-    return pad_sequence(list(values[real].split(batch.sample[real].bincount().tolist())), batch_first=True)
-
-
-def by_token(rows: Tensor, batch: Batch) -> Tensor:
-    """The inverse of `by_sample`. [samples, longest] -> [N]."""
-    values = rows[by_sample(per_token(batch), batch).bool()]
-    return F.pad(values, (0, len(batch.targets) - len(values)))
+    return values.new_zeros(len(batch.ids)).index_add(0, batch.index, unpadded(values, batch))

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 from tqdm import tqdm
 
@@ -20,6 +21,7 @@ from nanorl.optim import State
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
 SHOWN = "reward kl reply_length cut_off flat_groups entropy rollout_gap loss accuracy grad_norm lr seconds".split()
+OVER_ALL_UPDATES = ("approx_kl", "clip_fraction")
 NO_SIGNAL = (
     "no group has signal: a prompt's replies all get the same reward, so nothing is learned. Unless the task is "
     "solved, check the reward against samples.jsonl, or raise --group-size or --temperature."
@@ -42,7 +44,15 @@ def summary(metrics: dict, names: list[str]) -> str:
     return "  ".join(f"{name} {metrics[name]:.4g}" for name in names if name in metrics)
 
 
-def how_to_resume(cfg: Config, step: int) -> str:
+def over_updates(history: list[dict]) -> dict:
+    """A step logs its first update's terms. Two are 0 there, so they are means over all its updates."""
+    first = history[0] if history else {}
+    return first | {name: fmean(means[name] for means in history) for name in OVER_ALL_UPDATES if name in first}
+
+
+def how_to_resume(cfg: Config, step: int, library: bool = False) -> str:
+    if library:
+        return f"Saved step {step}. To resume, make the same call with out={cfg.out!r}."
     spec, ranks = sys.modules["__main__"].__spec__, int(os.environ.get("LOCAL_WORLD_SIZE", 0))
     launcher = ["torchrun", f"--nproc-per-node={ranks}"] if ranks else ["python"]
     script, args = ["-m", spec.name] if spec else sys.argv[:1], sys.argv[1:]
@@ -92,6 +102,8 @@ def reporter(cfg: Config, state: State, total: int) -> Iterator[Callable[[dict],
         elif state.step:
             bar.set_postfix_str(summary(metrics, SHOWN), refresh=False)
             bar.update()
+        if state.bad_steps:
+            say(f"warning: the gradient at step {state.step} is not finite, so its update was skipped.")
         for name, (limit, warning) in WARNINGS.items():
             streaks[name] = streaks[name] + 1 if metrics.get(name, 0) > limit else 0
             if streaks[name] >= min(3, max(state.step, 1)) and name not in warned:  # later on, once is chance

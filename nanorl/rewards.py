@@ -93,13 +93,14 @@ def describe(completion: str, row: dict) -> str:
     return f"on the row {json.dumps(row, ensure_ascii=False)[:2000]} and the reply {completion!r}"
 
 
-def load_rewards(specs: tuple[str, ...], compute: Compute) -> dict[str, Reward]:
-    """Each reward under the name that it is logged by."""
+def load_rewards(specs: tuple[str, ...], compute: Compute, functions: dict | None = None) -> dict[str, Reward]:
+    """Each reward under the name that it is logged by. `functions` has those that a program passed, by their specs."""
     rewards: dict[str, Reward] = {}
+    functions = BUILT_IN | (functions or {})
     for spec in specs:
         reward: Reward
-        if spec in BUILT_IN or ".py:" in spec or spec.endswith(".py"):
-            reward = partial(call_each, BUILT_IN.get(spec) or load_function(spec))
+        if spec in functions or ".py:" in spec or spec.endswith(".py"):
+            reward = partial(call_each, functions.get(spec) or load_function(spec))
         else:
             known = "/" in spec or Path(spec).is_dir()
             require(known, f"--reward {spec} is not one of {', '.join(BUILT_IN)}, a folder or FILE.py:fn")

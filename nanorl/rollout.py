@@ -91,7 +91,7 @@ def round_up(n: int, least: int) -> int:
 
 
 @torch.no_grad()
-def decode(
+def generate_tokens(
     model: Model,
     compute: Compute,
     sampler: Sampler,
@@ -146,6 +146,7 @@ def torch_rollout(
     group, replies = uniform.shape[1], []
     at_once = max(compute.decode_rows // group, 1)
     for i in range(0, len(prompts), at_once):
-        *_, (ids, logps) = decode(model, compute, sampler, prompts[i : i + at_once], uniform[i : i + at_once], kept)
+        some = slice(i, i + at_once)
+        *_, (ids, logps) = generate_tokens(model, compute, sampler, prompts[some], uniform[some], kept)
         replies += [trim(*row, sampler.stops) for row in zip(ids.tolist(), logps.tolist())]
     return [replies[i : i + group] for i in range(0, len(replies), group)]

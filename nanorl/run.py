@@ -5,42 +5,34 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanorl.compute import Compute, choose_compute, frozen, keep_freed_memory
+from nanorl.algorithm import Algorithm, check_flags, check_sampling, ignored_flags
+from nanorl.cache import read_example
+from nanorl.compute import Compute, choose_compute, frozen, jit, keep_freed_memory
 from nanorl.config import Config
 from nanorl.data import Dataset, open_dataset, steps_per_epoch
-from nanorl.distributed import gather, world_size
-from nanorl.encoders import Encoder, encode_chat, encode_prompt, encode_text
+from nanorl.distributed import all_sum, gather, world_size
+from nanorl.encoders import encode_prompt, is_prompt
 from nanorl.errors import require
 from nanorl.files import digest
+from nanorl.forward import Outputs, detached, forward, sampled_logprobs
 from nanorl.hf import Source, fresh_source, is_classifier, open_source, read_weights
 from nanorl.lora import merge, new_adapter
 from nanorl.model import EMBEDDING, Model, Params
 from nanorl.optim import CRITIC, State, new_state, split_critic
-from nanorl.packing import Batch, per_token
+from nanorl.packing import Batch, Updates, distinct, per_token
 from nanorl.report import say
 from nanorl.rewards import Reward, load_rewards
 from nanorl.rollout import Engine, Sampler, torch_rollout
 from nanorl.rounding import round_stochastically, rounded
-from nanorl.servers import server_rollout
+from nanorl.servers import check_server, mismatch, server_rollout
 from nanorl.tasks import task_files
 from nanorl.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class Algorithm:
-    """A row of the table in train.py."""
-
-    encode: Encoder  # a row of data -> groups of samples. Once, into the cache
-    prepare: Callable  # (run, params, examples, step) -> (updates, metrics). Once a step, with no gradient
-    loss: Callable  # (run, outputs, batch) -> {"loss": ..., and terms to log}, none of them averaged
-    weight: Callable[[Batch], Tensor] = per_token  # of each element of those terms in their mean
-    needs: tuple[str, ...] = ()  # any of "reference", "rewards", "critic", "teacher", "classifier"
-    defaults: dict = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,6 +55,7 @@ class Run:
     teacher: Model | None = None
     identity: dict = field(default_factory=dict)  # what a resumed run must share with its checkpoint
     working: Params = field(default_factory=dict)  # in 16 bits, where `working_copy_` puts the trained weights
+    library: bool = False  # whether `fit` started it, and not a command
 
 
 def working_copy_(run: Run, masters: Params) -> Params:
@@ -85,25 +78,55 @@ def critic(run: Run, params: Params) -> Model:
     return Model(run.source.arch, run.base | rounded(split_critic(params)[1], run.compute.dtype))
 
 
-def check_flags(cfg: Config, algo: Algorithm) -> None:
-    """Refuse what the algorithm lacks, and what it would silently ignore."""
-    name, samples, rewarded = f"--algo {cfg.algo}", algo.encode is encode_prompt, "rewards" in algo.needs
-    require(cfg.teacher or "teacher" not in algo.needs, f"{name} needs --teacher")
-    require(not cfg.teacher or "teacher" in algo.needs, f"{name} does not use --teacher")
-    require(cfg.reward or not rewarded, f"{name} on your own data needs --reward")
-    require(not cfg.reward or rewarded or cfg.eval_data or not cfg.data, f"{name} uses --reward only with --eval-data")
-    require(cfg.temperature > 0 or not samples, f"{name} samples its replies, so --temperature must be above 0")
-    require(cfg.rollout == "torch" or samples, f"{name} samples nothing, so it does not use --rollout")
-    require(cfg.group_size > 1 or not rewarded or "critic" in algo.needs, f"{name} needs a --group-size of 2 or more")
-    require(cfg.beta > 0 or "reference" not in algo.needs or samples, f"{name} needs a --beta above 0")
-    require(not cfg.tokenize_fn or algo.encode in (encode_text, encode_chat), f"{name} cannot use --tokenize-fn")
+def infer(run: Run, read: Callable, model: Model, batch: Batch) -> Any:
+    """`read(run, outputs, batch)` for a model that is not being trained, compiled as a loss is."""
+    return jit(read, run.compute)(run, detached(forward(model, run.compute, batch), batch, run.compute), batch)
+
+
+def policy_logprobs(run: Run, out: Outputs, batch: Batch) -> tuple[Tensor, ...]:
+    """Log-probs [N] and entropies [N] of sampled tokens, at the sampler's temperature."""
+    return sampled_logprobs(out, batch, run.sampler.vocab, run.cfg.temperature)
+
+
+def total_weight(run: Run, batches: list[Batch]) -> float:
+    """What a term's sum is divided by: the weights of these micro-batches and of the other ranks'."""
+    return sum(gather(float(sum(run.algo.weight(batch).sum() for batch in batches))))
+
+
+def loss_denominator(run: Run, batches: list[Batch], total: float) -> float:
+    """What the loss's sum is divided by: the `total` weight, unless the algorithm has its own denominator."""
+    own = run.algo.denominator
+    return sum(gather(float(sum(own(run, batch) for batch in batches)))) if own else total
+
+
+def with_server_check(prepare: Callable, run: Run, params: Params, examples: list, step: int) -> tuple[Updates, dict]:
+    """`prepare`, and then a check that the server which sampled has the trainer's weights."""
+    updates, metrics = prepare(run, params, examples, step)
+    if getattr(run.engine, "func", None) is torch_rollout:  # as for held-out rows
+        return updates, metrics
+    parts = []
+    for batch in distinct(updates):
+        if (sampled := batch.extra.get("sampled")) is not None:
+            old = (
+                batch.extra["old"]
+                if "old" in batch.extra
+                else infer(run, policy_logprobs, policy(run, params), batch)[0]
+            )
+            logps = {"server_gap": old, "server_gap_to_reference": batch.extra.get("reference")}
+            gaps = {name: mismatch(run.cfg, logp, sampled).sum() for name, logp in logps.items() if logp is not None}
+            parts.append(gaps | {"tokens": per_token(batch).sum()})
+    sums = all_sum(parts)
+    tokens = sums.pop("tokens", 0)
+    means = {name: value / tokens for name, value in sums.items()}
+    check_server(run.cfg, means, tokens)
+    return updates, metrics | means
 
 
 def open_models(cfg: Config, algo: Algorithm) -> tuple[Source, Source | None]:
     """The policy and the teacher, without their weights."""
     source = fresh_source(cfg.shape or {}, cfg.tokenizer) if cfg.model == "tiny" else open_source(cfg.model)
     teacher = open_source(cfg.teacher) if cfg.teacher else None
-    require("classifier" in algo.needs or not is_classifier(source.config), f"{cfg.model} is not a language model")
+    require(algo.classifier or not is_classifier(source.config), f"{cfg.model} is not a language model")
     if teacher:
         require(not is_classifier(teacher.config), f"{cfg.teacher} is not a language model")
         ours, theirs = (model.tokenizer.backend.get_vocab().items() for model in (source, teacher))
@@ -122,22 +145,27 @@ def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer) -> tuple[Datas
         train, held = task_files(cfg.cache_dir)
         files, held_files = (train,), held_files or (held,)
     data, held_out, questions = open_dataset(files, algo.encode, tokenizer, cfg, cfg.tokenize_fn), None, None
-    if held_files and "rewards" not in algo.needs:
+    if held_files and not algo.rewards:
         held_out = open_dataset(held_files, algo.encode, tokenizer, cfg, cfg.tokenize_fn)
-    if held_files and cfg.reward and "classifier" not in algo.needs:
+    if held_files and cfg.reward and not algo.classifier:
         # --max-len may be a pretraining window, far shorter than the prompts.
         questions = open_dataset(held_files, encode_prompt, tokenizer, replace(cfg, max_len=max(cfg.max_len, 1024)))
     return data, held_out, questions
 
 
-def plan(cfg: Config, algo: Algorithm) -> Run:
+def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
     """All of a run but the policy's and the teacher's weights, which a dry run does without."""
     check_flags(cfg, algo)
     source, teacher = open_models(cfg, algo)
-    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg))
+    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg), functions)
     data, held_out, questions = open_data(cfg, algo, source.tokenizer)
+    if not algo.samples and is_prompt(read_example(data.shards[0], 0)[0]):
+        algo = replace(algo, samples=True)
+    check_sampling(cfg, algo)
+    if ignored := ignored_flags(cfg, algo, experts=bool(source.arch.experts_per_token)):
+        say(f"warning: this run of --algo {cfg.algo} ignores {', '.join(ignored)}.")
     longest = max(int(dataset.lengths.max()) for dataset in (data, held_out) if dataset)
-    new = cfg.max_new_tokens if algo.encode is encode_prompt else 0
+    new = cfg.max_new_tokens if algo.samples else 0
     if min(longest, cfg.max_len) + new > (context := source.config.get("max_position_embeddings", math.inf)):
         say(f"warning: some samples may be longer than the model's context of {context} tokens.")
     spare = cfg.group_size * (new + 1) if new else 0
@@ -146,6 +174,7 @@ def plan(cfg: Config, algo: Algorithm) -> Run:
     engine = partial(torch_rollout, source.arch, compute, sampler, kept={})
     if cfg.rollout != "torch":
         engine = partial(server_rollout, cfg, source, compute, sampler)
+        algo = replace(algo, prepare=partial(with_server_check, algo.prepare))
     steps = math.ceil((cfg.epochs or 1) * steps_per_epoch(len(data.lengths), cfg.batch_size))
     steps = steps if cfg.steps is None else cfg.steps
     say(f"{cfg.algo} on {cfg.model}: {len(data.lengths):,} examples, {steps:,} steps of {cfg.batch_size}.")
@@ -169,9 +198,9 @@ def trainable(run: Run, weights: Params) -> Params:
         "score.weight", torch.tensor(np.random.RandomState(cfg.seed).normal(0, 0.1 / width, (1, width)))
     )
     scorer = {name: tensor for name, tensor in params.items() if name != "lm_head.weight"} | {"score.weight": score}
-    if "classifier" in run.algo.needs:
+    if run.algo.classifier:
         params = scorer
-    if "critic" in run.algo.needs:
+    if run.algo.critic:
         params = params | {CRITIC + name: tensor for name, tensor in scorer.items()}
     return {name: tensor.to(run.compute.layout.device, torch.float32, copy=True) for name, tensor in params.items()}
 
@@ -190,7 +219,7 @@ def load_weights(run: Run) -> tuple[Run, State]:
         "teacher": None,
     }
     # Under LoRA the base is the reference, at no cost in memory, and a server is then checked against it too.
-    refers = "reference" in run.algo.needs and cfg.beta > 0 or bool(cfg.lora_rank and cfg.rollout_url)
+    refers = run.algo.reference and cfg.beta > 0 or bool(cfg.lora_rank and cfg.rollout_url)
     start = frozen(weights, run.compute) if refers or cfg.lora_rank else {}
     run = replace(run, base=start if cfg.lora_rank else {}, reference=Model(run.source.arch, start) if refers else None)
     if run.teacher_source:
@@ -198,7 +227,7 @@ def load_weights(run: Run) -> tuple[Run, State]:
         identity["teacher"] = fingerprint(run.teacher_source, teacher)
         run = replace(run, teacher=Model(run.teacher_source.arch, frozen(teacher, run.compute)))
     require(all(other == identity for other in gather(identity)), "the ranks differ in their model, data or flags")
-    state = new_state(trainable(run, weights))
+    state = new_state(trainable(run, weights), run.algo.optimizer)
     if run.compute.dtype != torch.float32:
         run = replace(run, working=rounded(state.params, run.compute.dtype))
     keep_freed_memory()

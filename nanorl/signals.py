@@ -5,7 +5,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from threading import Thread
+from threading import Thread, current_thread, main_thread
 
 from nanorl.distributed import rank
 
@@ -16,6 +16,7 @@ STOPS = (signal.SIGINT, signal.SIGTERM)
 def deferred_signals() -> Iterator[list[int]]:
     """Signals are only noted in the list, so that the ranks can agree on where to stop. A second Ctrl-C is obeyed."""
     caught: list[int] = []
+    stops = STOPS if current_thread() is main_thread() else ()  # no other thread gets signals
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in caught:
@@ -25,12 +26,17 @@ def deferred_signals() -> Iterator[list[int]]:
         caught.append(number)
 
     def restore() -> None:
-        signal.set_wakeup_fd(-1)
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        while before:
+            signal.signal(*before.popitem())
 
-    before = {number: signal.signal(number, note) for number in STOPS}
-    os.register_at_fork(after_in_child=restore)  # or a process that a reward forks could not be terminated
+    def in_child() -> None:
+        """Or a process that a reward forks could not be terminated."""
+        if before:
+            signal.set_wakeup_fd(-1)
+        restore()
+
+    before = {number: signal.signal(number, note) for number in stops}
+    os.register_at_fork(after_in_child=in_child)
     try:
         yield caught
     finally:
@@ -43,6 +49,9 @@ def on_signal(action: Callable[[], None]) -> Iterator[None]:
 
     A handler would not do: it cannot run while the main thread is in a long kernel or waits for another rank.
     """
+    if current_thread() is not main_thread():
+        yield
+        return
     reader, writer = socket.socketpair()
     writer.setblocking(False)
 

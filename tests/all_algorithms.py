@@ -2,22 +2,22 @@
 
 import json
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 from safetensors.torch import save_file
 
 import train
 from nanorl.distributed import process_group, rank
+from nanorl.run import working_copy_
 
 
 def save(run, state, real=train.save):
     real(run, state)
-    save_file(train.working_copy_(run, state.params), f"{run.cfg.out}/rank-{rank()}.safetensors")
+    save_file(working_copy_(run, state.params), f"{run.cfg.out}/rank-{rank()}.safetensors")
 
 
 if __name__ == "__main__":
-    train.process_group, train.save = nullcontext, save
+    train.save = save
     with process_group():
         for args in json.loads(Path(sys.argv[1]).read_text()):
             train.main(args)

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 import train
-from nanorl.config import parse_config
 from nanorl.data import batch_numbers, take
+from nanorl.launch import configure as configure_for
 from nanorl.optim import views
 from nanorl.run import load_weights, plan
 from nanorl.tokenizer import train_tokenizer, write_tokenizer
@@ -55,7 +55,7 @@ def same_weights(a, b):
 
 
 def configure(*parts):
-    return parse_config(words(*parts), {name: row.defaults for name, row in train.ALGORITHMS.items()})
+    return configure_for(words(*parts), train.ALGORITHMS)
 
 
 def setup(*parts):

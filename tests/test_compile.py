@@ -60,10 +60,10 @@ def uneven(algo, model="tiny"):
         ("sft", "--recompute", dict.fromkeys(HALVES, 1)),
         ("sft", "--shape '{num_experts: 2}'", {"qkv": 1}),
         # The reference; the first layer, whose input is frozen; the rest.
-        ("dpo", "--lora-rank 2 --lora-targets q_proj", dict.fromkeys(HALVES, 3) | {"as_written": 1}),
+        ("dpo", "--lora-rank 2 --lora-targets q_proj", dict.fromkeys(HALVES, 3) | {"data_logprobs": 1}),
         ("reward", "", dict.fromkeys(HALVES, 1)),
-        ("grpo", "--loss cispo", dict.fromkeys(HALVES, 2) | {"as_sampled": 1, "pick": 1}),
-        ("ppo", "", dict.fromkeys(HALVES, 2) | {"as_sampled": 1, "pick": 1}),
+        ("grpo", "--loss cispo", dict.fromkeys(HALVES, 2) | {"policy_logprobs": 1, "pick": 1}),
+        ("ppo", "", dict.fromkeys(HALVES, 2) | {"policy_logprobs": 1, "pick": 1}),
         ("distill-on-policy", "", dict.fromkeys(HALVES, 3) | {"pick": 1}),
     ],
 )

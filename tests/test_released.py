@@ -14,6 +14,7 @@ from nanorl.config import Losses
 from nanorl.forward import forward
 
 RELEASED = runpy.run_path(str(ROOT / "tests/release-1/train.py"))
+SINCE = ("approx_kl", "drift", "clip_fraction", "explained_variance")
 
 
 @pytest.mark.parametrize("algo", train.ALGORITHMS)
@@ -22,7 +23,8 @@ def test_its_train_py_trains_as_todays_does(fresh, algo, flags):
     flags = job(algo, fresh), flags, "--steps 2 --sampler-cap 0 --eval-data sums.jsonl"
     RELEASED["main"](words(*flags, "--out old"))
     for old, new in zip(metrics("old"), fit(*flags), strict=True):
-        assert old | {"seconds": 0} == pytest.approx(new | {"seconds": 0}, rel=2e-2, abs=1e-4)
+        assert new.keys() - old.keys() <= {f"{at}{name}" for name in SINCE for at in ("", "eval/")}
+        assert old | {"seconds": 0} == pytest.approx({name: new[name] for name in old} | {"seconds": 0}, 2e-2, 1e-4)
 
 
 def test_settings_keep_their_places():

@@ -122,8 +122,10 @@ def test_later_updates_of_a_step_see_the_earlier_ones(fresh):
 def test_the_built_in_sampler_takes_the_adapter_unmerged_and_any_other_engine_plain_weights(monkeypatch):
     run, state = setup(job("grpo", exact_in_bf16()), "--lora-rank 8 --dtype bf16")
     nudge_(state.params, 0.003)
-    seen, real = [], rollout.decode
-    monkeypatch.setattr(rollout, "decode", lambda model, *args: seen.append(model.params) or real(model, *args))
+    seen, real = [], rollout.generate_tokens
+    monkeypatch.setattr(
+        rollout, "generate_tokens", lambda model, *args: seen.append(model.params) or real(model, *args)
+    )
     prepare(run, state)
     prepare(replace(run, engine=lambda *args: run.engine(*args)), state)
     adapter = rounded(state.params, torch.bfloat16)

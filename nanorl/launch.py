@@ -1,0 +1,101 @@
+"""A run from its flags to its model, started by a command or by a call. The training is train.py's."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from nanorl.algorithm import Algorithm
+from nanorl.checkpoint import claim, export, resume_
+from nanorl.config import Config, parse_config
+from nanorl.distributed import on_first_rank, process_group
+from nanorl.errors import blame, require
+from nanorl.evaluate import preview
+from nanorl.files import build_once, digest
+from nanorl.report import how_to_resume, next_commands, say
+from nanorl.run import load_weights, plan
+from nanorl.servers import wait_for_server
+
+
+class Result(NamedTuple):
+    metrics: list[dict]  # the lines of metrics.jsonl
+    model: Path  # a Hugging Face folder
+
+
+def configure(args: list[str], algorithms: dict[str, Algorithm]) -> Config:
+    defaults = {name: row.defaults for name, row in algorithms.items()}
+    return parse_config(args, defaults, {name: row.flags for name, row in algorithms.items()})
+
+
+def launch(train: Callable, algorithms: dict[str, Algorithm], args: list[str], functions: dict | None = None) -> Config:
+    """Set up or resume, `train(run, state)`, and export. A call passes `functions`, its rewards by their specs."""
+    cfg, library = configure(args, algorithms), functions is not None
+    if cfg.dry_run:
+        require(not library, "a dry run has no result to return; use the command with --dry-run")
+        preview(plan(cfg, algorithms[cfg.algo]))
+        return cfg
+    with process_group(), claim(cfg) as cfg:
+        run, state = load_weights(replace(plan(cfg, algorithms[cfg.algo], functions), library=library))
+        if not resume_(run, state):
+            return cfg
+        if cfg.rollout_url:
+            on_first_rank(lambda: wait_for_server(cfg))
+        if library and run.compute.compiled:
+            torch.compiler.reset()  # earlier calls' graphs would count towards the compiler's limit
+        if caught := train(run, state):
+            say(how_to_resume(cfg, state.step, library))
+            if library and caught == signal.SIGINT:
+                raise KeyboardInterrupt
+            sys.exit(128 + caught)
+        on_first_rank(lambda: export(run, state))
+        say(f"The model is in {cfg.out}/model. Next:\n  {next_commands(cfg, run.algo.classifier)}")
+    return cfg
+
+
+def call(train: Callable, algorithms: dict[str, Algorithm], flags: dict[str, Any]) -> Result:
+    """`launch`, with flags as Python values. Data may also be rows, and a reward a function."""
+    args, functions = [], {}
+    for name, value in flags.items():
+        values = listed(value)
+        if name in ("data", "eval_data"):
+            require(values and value is not None, f"{name} has no rows")
+            if not all(isinstance(item, str | os.PathLike) for item in values):
+                values = [rows_file(name, values, flags.get("cache_dir", Config.cache_dir))]
+        if name == "reward":
+            for n, reward in enumerate(values):
+                if callable(reward):
+                    values[n] = f"function-{n + 1}:{getattr(reward, '__name__', type(reward).__name__)}"
+                    functions[values[n]] = reward
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            args.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            args += [f"--{flag}", *(json.dumps(item) if isinstance(item, dict) else str(item) for item in values)]
+    out = Path(f"{launch(train, algorithms, args, functions).out}")
+    log = out / "metrics.jsonl"
+    return Result([json.loads(line) for line in log.read_bytes().splitlines()] if log.exists() else [], out / "model")
+
+
+def listed(value: Any) -> list:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | dict) else [value]
+
+
+def rows_file(name: str, rows: list, cache_dir: str) -> Path:
+    """Rows as a file named by its contents, so that they are checked, cached and resumed as any data is."""
+    lines = []
+    for number, row in enumerate(rows):
+        with blame(f"{name}[{number}]", TypeError, ValueError):
+            lines.append(json.dumps(row) + "\n")
+    file = Path(cache_dir).expanduser() / f"rows-{digest(lines)[:16]}" / "rows.jsonl"
+
+    def write(new: Path) -> None:
+        (new / file.name).write_text("".join(lines))
+
+    build_once(file.parent, write)
+    return file
