@@ -49,7 +49,12 @@ def process_group() -> Iterator[None]:
         store = dist.PrefixStore(f"{restarts}/{earlier_groups}", store)
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
         dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout)
-    yield
+    try:
+        yield
+    except UserError:  # all ranks have it. After any other error, closing the group might wait for the rest
+        if ours:
+            dist.destroy_process_group()
+        raise
     if ours:
         dist.destroy_process_group()
 

@@ -41,6 +41,13 @@ def encode_chat(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     return [[chat_sample(tokenizer, messages, tools_of(row, messages))]]
 
 
+def encode_answer(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
+    """A chat in which only the last message trains, as a judgement of that answer needs."""
+    messages = chat_of(row)
+    require(messages[-1]["role"] == "assistant", "the chat does not end with an assistant message")
+    return [[chat_sample(tokenizer, messages, tools_of(row, messages), first=len(messages) - 1)]]
+
+
 def encode_pair(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     """Chosen and rejected. Where a token straddles the prompt's end on one side, both sides train from there."""
     *chats, common = pair_of(row)

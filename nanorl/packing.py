@@ -37,7 +37,8 @@ class Sample:
 
     @property
     def answer(self) -> list[int]:
-        return self.ids[len(self.prompt) :].tolist()
+        """The ids that are trained."""
+        return self.labels[self.labels != IGNORE].tolist()
 
 
 Group = list[Sample]  # any number of samples that stay together, such as a pair or a prompt's replies

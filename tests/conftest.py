@@ -8,6 +8,10 @@ import pytest
 import torch
 from helpers import fit
 
+import nanorl.train
+import train
+from nanorl.compute import jit
+
 
 @pytest.fixture(autouse=True)
 def scratch(request, tmp_path, monkeypatch):
@@ -18,6 +22,33 @@ def scratch(request, tmp_path, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     elif not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    """The table of algorithms, for a test to change."""
+    monkeypatch.setattr(train, "ALGORITHMS", table := dict(train.ALGORITHMS))
+    monkeypatch.setattr(nanorl.train, "ALGORITHMS", table)
+    return table
+
+
+@pytest.fixture(params=["off", pytest.param("on", marks=pytest.mark.slow)])
+def compiling(request, monkeypatch):
+    """The flag for each mode. To save time only the loss and its gradient are compiled, and without inductor."""
+    real, compiled = torch.compile, []
+
+    def compile(function, options, **others):
+        if function.__name__ != "value_and_grad":
+            return function
+        compiled.append(function)
+        return real(function, backend=os.environ.get("NANORL_TEST_BACKEND", "aot_eager"), **others)
+
+    monkeypatch.setattr(torch, "compile", compile)
+    torch._dynamo.reset()
+    jit.cache_clear()
+    yield f"--compile {request.param}"
+    jit.cache_clear()
+    assert bool(compiled) == (request.param == "on")
 
 
 @pytest.fixture(scope="session", autouse=True)

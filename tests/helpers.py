@@ -1,5 +1,6 @@
 """What the tests share: ways to start a run, and small models and data."""
 
+import importlib.util
 import json
 import os
 import shlex
@@ -58,6 +59,14 @@ def configure(*parts):
     return configure_for(words(*parts), train.ALGORITHMS)
 
 
+def example(name):
+    """Import a file of docs/examples, which adds its row to nanorl.train's table. Use the `rows` fixture with it."""
+    spec = importlib.util.spec_from_file_location(name, ROOT / f"docs/examples/{name}.py")
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
 def setup(*parts):
     cfg = configure(*parts)
     return load_weights(plan(cfg, train.ALGORITHMS[cfg.algo]))
@@ -103,7 +112,7 @@ def job(algo, model, count=11):
     write_rows("sums.jsonl", sums(count))
     Path("reward.py").write_text(VOWELS)
     flags = f"--algo {algo} --model {model} --data sums.jsonl --batch-size 4 --lr 1e-3 --max-new-tokens 6"
-    if algo in ("grpo", "ppo"):
+    if algo in ("grpo", "ppo", "dr-grpo", "gspo", "rloo"):
         flags += " --reward reward.py:vowels --group-size 4"
     if algo.startswith("distill"):
         flags += f" --teacher {hf_model('teacher', 'llama', hidden_size=48, vocab_size=272)[1]}"

@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import re
 import subprocess
 import sys
 import zipfile
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import ROOT, fit, hf_model, job, launch, metrics, write_rows
+from helpers import ROOT, fit, hf_model, job, metrics, write_rows
 from matplotlib.image import imread
 
 from nanorl import bpe, generate, plot
@@ -81,18 +80,6 @@ def test_the_chain_from_nothing_shortened():
     for path, steps in zip(sorted(ROOT.glob("configs/task/*.yaml")), [40, 20, 8, 3, 40], strict=True):
         first, *_, last = fit("--config", path, f"--steps {steps} --out runs/task/{path.stem[2:]}")
         assert last["step"] == steps and (last["kl"] > 0 if "kl" in last else last["eval/loss"] < first["eval/loss"])
-
-
-def test_the_docs_simpo_in_a_copy_of_train_py(fresh):
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S)
-    source = (ROOT / "train.py").read_text()
-    Path("my_train.py").write_text(source.replace("# fmt: on\n", "# fmt: on\n" + snippet))
-    launch(
-        job("simpo", fresh), "--steps 20 --batch-size 1 --eval-data sums.jsonl --out out", script=Path("my_train.py")
-    )
-    first, step, *_, last = metrics()
-    assert step["loss"] == pytest.approx(math.log1p(math.exp(1 - step["margin"])), abs=1e-5)
-    assert last["eval/margin"] > first["eval/margin"] + 0.5
 
 
 def test_the_wheel_runs_outside_the_clone(fresh):

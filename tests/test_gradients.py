@@ -8,10 +8,10 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
-from helpers import fit, gradient, hf_model, job, nudge_, prepare, setup, sums
+from helpers import fit, gradient, hf_model, job, nudge_, prepare, setup
+from peers import PAIRS, PLAIN, WHOLE, assert_same_gradient, encoded, padded, rl_peer, rollout_for_both
 from pytest import approx
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -19,31 +19,6 @@ import train
 from nanorl.errors import UserError
 from nanorl.optim import adamw_
 from nanorl.packing import as_sample, pack
-from nanorl.rollout import Reply
-
-WHOLE = "--batch-size 11 --grad-clip inf --micro-tokens 100"
-PLAIN = dict(output_dir="peer", use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[])
-PAIRS = [
-    {key: [{"role": role, "content": row[key]}] for key, role in roles.items()}
-    for row in sums()
-    for roles in [dict(prompt="user", chosen="assistant", rejected="assistant")]
-]
-
-
-def assert_same_gradient(ours, model, loss):
-    means, grads = ours
-    loss.backward()
-    assert means["loss"] == approx(loss.item(), abs=1e-5) and means["grad_norm"] > 1e-3
-    assert_close(grads, {name: tensor.grad for name, tensor in model.named_parameters()}, atol=2e-5, rtol=1e-3)
-
-
-def padded(rows, value=0):
-    return pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True, padding_value=value)
-
-
-def encoded(folder, messages, **options):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    return tokenizer.apply_chat_template(messages, return_dict=False, **options)
 
 
 def sft_inputs(folder):
@@ -117,35 +92,15 @@ def test_grpo_and_cispo_equal_trl(loss, theirs):
     run, state = setup(
         job("grpo", folder), f"--loss {loss} --cispo-cap 1.3 --passes 2 --grad-clip inf --micro-tokens 64"
     )
-    rollouts = []
-
-    def engine(params, prompts, uniform):
-        groups = run.engine(params, prompts, uniform)
-        groups = [[Reply(r.ids[: 3 + i], r.logprobs[: 3 + i], False) for i, r in enumerate(g)] for g in groups]
-        rollouts.extend((prompt.tolist(), reply.ids) for prompt, group in zip(prompts, groups) for reply in group)
-        return groups
-
-    rewards = torch.randn(16, generator=torch.Generator().manual_seed(0))
     args = trl.GRPOConfig(
         beta=0.1, temperature=0.8, use_bias_correction_kl=False, **{"loss_type": loss} | theirs, **PLAIN
     )
-    peer = trl.GRPOTrainer(model, lambda **_: [], args, train_dataset=Dataset.from_list(PAIRS))
-    peer.current_gradient_accumulation_steps = 1
-    nudge_(state.params, 0.01)
-    batches = prepare(replace(run, engine=engine, rewards={"fixed": lambda *_: rewards.tolist()}), state)[0]
-
-    prompts, replies = zip(*rollouts)
-    inputs = dict(prompt_ids=padded([p[::-1] for p in prompts], -1).flip(1), completion_ids=padded(replies, -1))
-    inputs |= {name.replace("ids", "mask"): (ids >= 0).long() for name, ids in inputs.items()}
-    inputs = {name: tensor.clamp(min=0) for name, tensor in inputs.items()}
-    ids, mask = (torch.cat([inputs[f"prompt_{key}"], inputs[f"completion_{key}"]], 1) for key in ("ids", "mask"))
-    for name in ("ref", "old"):
-        with torch.no_grad():
-            inputs[f"{name}_per_token_logps"] = peer._get_per_token_logps_and_entropies(model, ids, mask, 6)[0]
-        model.load_state_dict(state.params)
-    groups = rewards.view(4, 4)
-    advantages = (groups - groups.mean(1, True)) / (groups.std(1, correction=0, keepdim=True) + 1e-4)
-    inputs |= dict(advantages=advantages.flatten(), num_items_in_batch=inputs["completion_mask"].sum())
+    peer = rl_peer(trl.GRPOTrainer, model, args)
+    rewards = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+    batches, inputs = rollout_for_both(run, state, peer, rewards)
+    inputs["advantages"] = (
+        (rewards - rewards.mean(1, True)) / (rewards.std(1, correction=0, keepdim=True) + 1e-4)
+    ).flatten()
     nudge_(state.params, 0.03)
     model.load_state_dict(state.params)
     ours = gradient(run, state, batches)
