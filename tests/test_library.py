@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import transformers
 from helpers import fit as command
-from helpers import job, launch, metrics, same_weights, sums, untimed
+from helpers import ROOT, job, launch, metrics, same_weights, sums, untimed
 
 from nanorl.errors import UserError
 from nanorl.train import fit
@@ -30,6 +30,11 @@ def test_rows_and_a_function_train_as_the_command_does_and_twice(fresh):
         assert same_weights(model.parent, "command")
     assert results[0].model != results[1].model and signal.getsignal(signal.SIGINT) is handler
     assert transformers.AutoModelForCausalLM.from_pretrained(results[0].model).config.num_hidden_layers
+
+
+def test_the_manuals_script(capsys):
+    exec((ROOT / "docs/forking.md").read_text().split("```python")[1].split("```")[0], names := {})
+    assert f"{names['metrics'][-1]['reward']} runs/grpo-" in capsys.readouterr().out and names["model"].is_dir()
 
 
 def test_flags_are_python_values_and_any_thread_may_call():

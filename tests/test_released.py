@@ -1,6 +1,8 @@
 """Programs written against the first release. release-1/train.py is that release's own, unchanged."""
 
+import ast
 import runpy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +13,9 @@ from torch.testing import assert_close
 import train
 from nanorl import model, packing, rollout
 from nanorl.config import Losses
-from nanorl.forward import forward
+from nanorl.data import Example
+from nanorl.forward import Recompute, forward
+from nanorl.optim import State, adamw_
 
 RELEASED = runpy.run_path(str(ROOT / "tests/release-1/train.py"))
 SINCE = ("approx_kl", "drift", "clip_fraction", "explained_variance")
@@ -29,6 +33,47 @@ def test_its_train_py_trains_as_todays_does(fresh, algo, flags):
 
 def test_settings_keep_their_places():
     assert Losses(0.1, "grpo", 0.8, 1.2, 5.0, "a teacher").teacher == "a teacher"
+
+
+def test_train_has_every_name_that_its_train_py_defined_or_took_from_nanorl():
+    tree = ast.parse((ROOT / "tests/release-1/train.py").read_text())
+    imports = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module.startswith("nanorl")]
+    names = [name.name for node in imports for name in node.names]
+    names += [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    assert len(names) > 80 and [name for name in names if not hasattr(train, name)] == []
+
+
+def test_records_take_their_old_arguments():
+    row = train.Algorithm(train.encode_pair, train.prepare_dpo, train.preference_loss, train.per_pair, ("reference",))
+    assert row == replace(train.ALGORITHMS["dpo"], defaults={}) and row.needs == ("reference",)
+    assert replace(row, needs=("teacher",)) == replace(row, reference=False, teacher=True)
+    assert Example([], {}, 3).index == Example([], {}, place=3).place == replace(Example([], {}, 0), place=3).index == 3
+
+    weight, grad = torch.ones(3, requires_grad=True), torch.tensor([1.0, -2.0, 0.5])
+    state = State({"w": torch.ones(3)}, {"w": torch.zeros(3)}, {"w": torch.zeros(3)}, 7)
+    adamw_(state, {"w": grad}, 0.1, 0.1, 0.5)
+    weight.grad, theirs = grad, torch.optim.AdamW([weight], 0.1, weight_decay=0.5)
+    theirs.step()
+    assert (state.step, state.updates) == (7, 1)
+    ours, moments = [state.params["w"], state.mean["w"], state.square["w"]], theirs.state[weight]
+    assert_close(ours, [weight.detach(), moments["exp_avg"], moments["exp_avg_sq"]])
+
+
+def test_a_step_calls_its_hook_before_any_change(fresh):
+    run, state = setup(job("sft", fresh))
+    flat, seen = torch.zeros(sum(tensor.numel() for tensor in state.params.values())), []
+    train.step_(run, state, flat, lambda: seen.append((state.step, state.updates)))
+    assert seen[0] == (0, 0) and (state.step, state.updates) == (1, 1)
+
+
+def test_recompute_has_the_plain_gradient():
+    hidden, head = torch.randn(3, 4, requires_grad=True), torch.randn(5, 4, requires_grad=True)
+
+    def f(hidden, head):
+        return (hidden @ head.T).logsumexp(-1)
+
+    grads = [torch.autograd.grad(y.sum(), (hidden, head)) for y in (Recompute.apply(f, hidden, head), f(hidden, head))]
+    assert_close(*grads)
 
 
 def test_its_model_and_decoding_functions(fresh):

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 CUDA = torch.cuda.is_available()
@@ -30,14 +31,16 @@ def nanorl_side(job):
     """Yields (loss, real tokens) after each step."""
     import train
     from nanorl import rollout
+    from nanorl.launch import configure
+    from nanorl.run import load_weights, plan
 
     Path("data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in job.rows))
     flags = f"--model {job.model} --data data.jsonl --cache-dir cache --batch-size {len(job.rows)} --steps {job.steps}"
     flags += f" --lr {RATE} --balance 0 --algo {job.kind.replace('decode', 'grpo')} {job.flags}"
     if job.kind in ("grpo", "ppo", "decode"):
         flags += f" --beta 0.04 --group-size {job.group} --max-new-tokens {job.new} --reward {__file__}:noise"
-    cfg = train.parse_config(flags.split(), {name: row.defaults for name, row in train.ALGORITHMS.items()})
-    run = train.plan(cfg, train.ALGORITHMS[cfg.algo])
+    cfg = configure(flags.split(), train.ALGORITHMS)
+    run = plan(cfg, train.ALGORITHMS[cfg.algo])
     if job.kind == "decode":
         from nanorl.compute import frozen, keep_freed_memory
         from nanorl.hf import read_weights
@@ -45,14 +48,14 @@ def nanorl_side(job):
         params, vocab = frozen(read_weights(run.source), run.compute), run.sampler.vocab
         keep_freed_memory()
         stops = tuple(range(0, vocab, job.stop_every)) if job.stop_every else run.sampler.stops
-        prompts = [example.samples[0].ids for example in train.take(run.data, train.np.arange(len(job.rows)))]
+        prompts = [example.samples[0].ids for example in train.take(run.data, np.arange(len(job.rows)))]
         kept = {}
         for _ in range(job.steps):
             sampler, uniform = rollout.Sampler(vocab, stops, 0.8), torch.rand(len(prompts), job.group, job.new)
             groups = rollout.torch_rollout(run.source.arch, run.compute, sampler, params, prompts, uniform, kept)
             yield None, sum(len(reply.ids) for group in groups for reply in group)
         return
-    run, state = train.load_weights(run)
+    run, state = load_weights(run)
     flat = torch.zeros(sum(tensor.numel() for tensor in state.params.values()), device=run.compute.layout.device)
     for _ in range(job.steps):
         metrics = train.step_(run, state, flat)
