@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
-from helpers import fit as command
 from helpers import ROOT, job, launch, metrics, same_weights, sums, untimed
+from helpers import fit as command
 
 from nanorl.errors import UserError
 from nanorl.train import fit
