@@ -349,7 +349,7 @@ def main(args: list[str]) -> None:
 
 
 def cli(*defaults: str) -> None:
-    """The command, whose own flags beat `defaults`."""
+    """The command, with `defaults` before its own flags."""
     with one_line_errors():
         main([*defaults, *sys.argv[1:]])
 

@@ -65,7 +65,7 @@ def check_sampling(cfg: Config, algo: Algorithm) -> None:
         require(cfg.beta > 0 or not algo.reference, f"{name} needs a --beta above 0")
 
 
-def ignored_flags(cfg: Config, algo: Algorithm, experts: bool) -> list[str]:
+def ignored_flags(cfg: Config, algo: Algorithm, experts: bool, chats: bool) -> list[str]:
     """Flags that were changed and have no effect. A row says that it reads one by naming it in `defaults`."""
     read_if = {
         "beta": algo.reference,
@@ -79,6 +79,8 @@ def ignored_flags(cfg: Config, algo: Algorithm, experts: bool) -> list[str]:
         "rollout_timeout max_gap": cfg.rollout_url,
         "lora_targets": cfg.lora_rank,
         "balance": experts,
+        "system template_args": chats,
+        "eval_share": cfg.data and not cfg.eval_data,
     }
     usual, given = vars(Config()), asdict(cfg)
     unread = [name for names, read in read_if.items() if not read for name in names.split()]

@@ -14,17 +14,19 @@ import numpy as np
 from tqdm import tqdm
 
 from nanorl.closures import describe
+from nanorl.columns import Row, filled, unused
 from nanorl.config import Config
-from nanorl.encoders import Drop, Encoder, checked_groups, encode_with, is_prompt, truncate
-from nanorl.errors import blame, require
+from nanorl.encoders import Encoder, checked_groups, encode_with, is_prompt, truncate
+from nanorl.errors import Drop, blame, require
 from nanorl.files import build_once, digest, load_function, read_json, write_json
+from nanorl.formats import MAX_ROW, contents_digest, format_of, read_rows
 from nanorl.packing import Group, Sample, packed_length
 from nanorl.report import say
-from nanorl.rows import MAX_ROW, read_rows
-from nanorl.tokenizer import Tokenizer
+from nanorl.tokenizer import Tokenizer, for_row
 
-ENCODING_MODULES = ["cache", "chat", "encoders", "packing", "rows", "tokenizer"]
+ENCODING_MODULES = "cache chat columns encoders formats packing rows templates tokenizer".split()
 CHUNK = 2**18  # characters that a thread encodes at a time
+PLAIN = Config()  # rows as they are, with no --columns or --system
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Shard:
     tokens: np.ndarray  # [tokens, 2] ids and labels
     index: np.ndarray  # [examples, 6] where its tokens start, first split and end; where its notes lie; its cost
     rows: np.ndarray  # bytes: each example's notes, as `notes_of` writes them
-    info: dict  # what identifies the data, and the counts of rows dropped or cut
+    info: dict  # what identifies the data, and the count of each remark on its rows
 
 
 def notes_of(group: Group, row: dict) -> bytes:
@@ -63,20 +65,21 @@ def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, cu
     if cfg.cache_tag:
         named = getattr(encode, "func", encode)  # a partial has no name
         key: list = [cfg.cache_tag, os.path.abspath(path), getattr(named, "__name__", type(named).__name__)]
+        key += reading_flags(cfg)
     else:
         code = describe([encode, *(sys.modules[f"nanorl.{name}"] for name in ENCODING_MODULES)])
         words = [tokenizer.backend.to_str(), tokenizer.template, tokenizer.named, tokenizer.stops, tokenizer.pad]
-        key = [identity, digest([code, words])]
+        key = [identity, format_of(path), digest([code, words, tokenizer.late])]
     folder = Path(cfg.cache_dir).expanduser() / digest(key)[:32]
     if cfg.cache_tag and folder.exists():
         say(f"{path}: using the cache pinned by --cache-tag {cfg.cache_tag}, whatever has changed since.")
 
     def build(new: Path) -> None:
-        if os.path.getsize(path) > 1e7:
+        if not os.path.isfile(path) or os.path.getsize(path) > 1e7:
             say(f"Encoding {path} into {folder} ...")
         function = partial(encode_with, load_function(custom)) if custom else encode
         before = identity or identify(path, cfg, custom)
-        counts = write_shard(new, path, function, tokenizer, cfg.max_len)
+        counts = write_shard(new, path, function, tokenizer, cfg.max_len, cfg)
         require(identify(path, cfg, custom) == before, f"{path} or its encoder changed while it was being encoded")
         write_json(new / "info.json", {"identity": before, "counts": counts})
 
@@ -92,10 +95,18 @@ def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, cu
 def identify(path: str, cfg: Config, custom: str | None) -> str:
     """What the user chose that decides a file's tokens."""
     file, _, name = (custom or "").rpartition(":")
-    return digest([digest(Path(path)), cfg.max_len, file and digest(Path(file)), name])
+    return digest([contents_digest(path), cfg.max_len, file and digest(Path(file)), name, *reading_flags(cfg)])
 
 
-def write_shard(folder: Path, path: str, encode: Encoder, tokenizer: Tokenizer, max_len: int) -> Counter:
+def reading_flags(cfg: Config) -> list:
+    """Those that are set."""
+    names = "columns system template_args special_tokens".split()
+    return [[name, repr(value)] for name in names if (value := getattr(cfg, name))]
+
+
+def write_shard(
+    folder: Path, path: str, encode: Encoder, tokenizer: Tokenizer, max_len: int, cfg: Config = PLAIN
+) -> Counter:
     counts: Counter = Counter()
     with (
         open(folder / "tokens", "wb") as tokens,
@@ -103,7 +114,7 @@ def write_shard(folder: Path, path: str, encode: Encoder, tokenizer: Tokenizer, 
         open(folder / "rows", "wb") as rows,
     ):
         at = 0
-        for examples, chunk_counts in encode_file(path, encode, tokenizer, max_len):
+        for examples, chunk_counts in encode_file(path, encode, tokenizer, max_len, cfg):
             counts += chunk_counts
             for group, notes in examples:
                 lengths = [len(sample.ids) for sample in group]
@@ -115,41 +126,58 @@ def write_shard(folder: Path, path: str, encode: Encoder, tokenizer: Tokenizer, 
     return counts
 
 
-def encode_file(path: str, encode: Encoder, tokenizer: Tokenizer, max_len: int) -> Iterator[tuple[list, Counter]]:
+def encode_row(raw: dict, encode: Encoder, tokenizer: Tokenizer, max_len: int, cfg: Config) -> tuple[list, set[str]]:
+    """The row's examples, each a group and its notes, and remarks on all that does not train as the row has it."""
+    row = Row(plain := filled(raw, cfg.columns, cfg.system))
+    try:
+        groups = checked_groups(encode(row, for_row(tokenizer, row), max_len), tokenizer.size)
+        cut = [truncate(group, max_len) for group in groups]
+    except Drop as reason:
+        return [], {f"dropped, since {reason}"}
+    if any(len(sample.ids) > max_len for group in groups for sample in group):
+        row.remarks.add("cut to --max-len")
+    used = {str((cfg.columns or {}).get(key, key)) for key in row.read}
+    fate = "which only rewards see" if any(map(is_prompt, groups)) else "which is not used"
+    keys = {f'with the key "{path}", {fate}' for path in unused(raw, used)}
+    return [(group, notes_of(group, plain)) for group in cut], row.remarks | keys
+
+
+def encode_file(
+    path: str, encode: Encoder, tokenizer: Tokenizer, max_len: int, cfg: Config = PLAIN
+) -> Iterator[tuple[list, Counter]]:
     """Chunks of examples in the file's order. Only a few are in flight, so memory does not grow with the file."""
     first_extra: list[list[str]] = []
+    first_row: dict[str, str] = {}  # of each remark
 
-    def as_example(group: Group, row: dict) -> tuple[Group, bytes]:
-        group = truncate(group, max_len)
-        for names in (sorted(sample.extra) for sample in group):
-            first_extra[:] = first_extra or [names]
-            require(names == first_extra[0], f"a sample's extra has {names}, but another's has {first_extra[0]}")
-        return group, notes_of(group, row)
-
-    def encode_chunk(chunk: list[tuple[str, dict]]) -> tuple[list, Counter]:
-        examples, counts = [], Counter[str]()
+    def encode_chunk(chunk: list[tuple[str, dict]]) -> tuple[list, list]:
+        examples, remarks = [], []
         for where, row in chunk:
-            try:
-                with blame(where, UnicodeError, KeyError):
-                    for group in checked_groups(encode(row, tokenizer, max_len), tokenizer.size):
-                        examples.append(as_example(group, row))
-                        counts["cut to --max-len"] += any(len(sample.ids) > max_len for sample in group)
-            except Drop as reason:
-                counts[f"dropped, since {reason}"] += 1
-        return examples, counts
+            with blame(where, UnicodeError, KeyError):
+                new, texts = encode_row(row, encode, tokenizer, max_len, cfg)
+                for names in (sorted(sample.extra) for group, _ in new for sample in group):
+                    first_extra[:] = first_extra or [names]
+                    require(names == first_extra[0], f"a sample's extra has {names}, but one has {first_extra[0]}")
+            examples += new
+            remarks += [(text, where.removeprefix(f"{path}, ")) for text in sorted(texts)]
+        return examples, remarks
 
-    threads = min(os.cpu_count() or 1, 8)
-    bar = tqdm(desc=f"Encoding {Path(path).name}", total=os.path.getsize(path), unit="B", unit_scale=True, disable=None)
+    def counted(future: Future) -> tuple[list, Counter]:
+        examples, remarks = future.result()
+        return examples, Counter(f"{text} (first: {first_row.setdefault(text, where)})" for text, where in remarks)
+
+    threads, packed = min(os.cpu_count() or 1, 8), path.endswith((".gz", ".parquet")) or not os.path.isfile(path)
+    total = None if packed else os.path.getsize(path)
+    bar = tqdm(desc=f"Encoding {Path(path).name}", total=total, unit="B", unit_scale=True, disable=None)
     pending: deque[tuple[Future, int]] = deque()
     with bar, ThreadPoolExecutor(threads) as pool:
         for chunk, size in chunks(path):
             # A tokenizer takes some 170 bytes a character, so the longest rows go through one at a time.
             while len(pending) > threads or pending and size + sum(n for _, n in pending) > MAX_ROW:
-                yield pending.popleft()[0].result()
+                yield counted(pending.popleft()[0])
             pending.append((pool.submit(encode_chunk, chunk), size))
             bar.update(size)
-        yield from (future.result() for future, _ in pending)
-        bar.update(os.path.getsize(path) - bar.n)  # sizes are in characters, which may be fewer than the bytes
+        yield from (counted(future) for future, _ in pending)
+        bar.update((total or bar.n) - bar.n)  # sizes are in characters, which may be fewer than the bytes
 
 
 def chunks(path: str) -> Iterator[tuple[list[tuple[str, dict]], int]]:

@@ -6,6 +6,7 @@ A marker that a message merely quotes is text: it opens no turn and does not bec
 
 import re
 from functools import cache
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from nanorl.errors import require
 from nanorl.losses import IGNORE
 from nanorl.packing import Sample, as_sample
-from nanorl.tokenizer import Tokenizer, render
+from nanorl.templates import THINK, remark_on_omissions, show
+from nanorl.tokenizer import Tokenizer
 
 HIDDEN = "\ufdd0"  # a non-character, which stands in for the first character of a quoted marker
 
@@ -37,10 +39,13 @@ def tokenize(tokenizer: Tokenizer, text: str, hidden: str, add_bos: bool = False
     text.encode()  # refuses half of a surrogate pair, by name
     (encoding,) = tokenizer.backend.encode_batch([text], add_special_tokens=add_bos)  # unlike encode, frees the GIL
     ids, offsets = encoding.ids, encoding.offsets
-    if hidden != text:
+    if any(token in text for token in tokenizer.late):
+        tokenizer.remarks.add("with a token that only tokenizer_config.json lists, which gets its id from there")
+    if hidden != text and not tokenizer.parse_special:
         special, pieces = set(tokenizer.special.values()), []
         for id, (start, end) in zip(ids, offsets):
-            quoted = id in special and hidden[start:end] != text[start:end]
+            if quoted := id in special and hidden[start:end] != text[start:end]:
+                tokenizer.remarks.add(f"in which {text[start:end]} is spelled out; --special-tokens makes it the token")
             pieces.append(tokenizer.literal.encode(text[start:end], add_special_tokens=False).ids if quoted else [id])
         ids, offsets = [id for piece in pieces for id in piece], [o for o, piece in zip(offsets, pieces) for _ in piece]
     return np.array(ids, np.int64), np.array([end for _, end in offsets], np.int64)
@@ -52,20 +57,24 @@ def text_ids(tokenizer: Tokenizer, text: str) -> np.ndarray:
     return ids if tokenizer.eos in ids[-1:] else np.append(ids, tokenizer.eos)
 
 
-def render_hidden(tokenizer: Tokenizer, messages: list[dict], tools: list | None, generate: bool) -> tuple[str, str]:
+def deface(tokenizer: Tokenizer, messages: list[dict], tools: list | None) -> tuple[list[dict], list | None]:
+    """Hide the markers that are quoted. In an assistant's turn, <think> is meant."""
+    markers = [*tokenizer.special, *tokenizer.turn_markers]
+    quoted, in_answers = any_of(*markers), any_of(*(marker for marker in markers if marker not in THINK))
+    return [hide(m, in_answers if m["role"] == "assistant" else quoted) for m in messages], hide(tools, quoted)
+
+
+def render_hidden(
+    tokenizer: Tokenizer, messages: list[dict], tools: list | None, generate: bool, keep_thought: bool = False
+) -> tuple[str, str]:
     """The chat as text, and the same with quoted markers defaced. Nothing in the chat is dropped unseen."""
-    calls, thoughts = any("tool_calls" in m for m in messages), "reasoning_content" in tokenizer.template
+    calls = any("tool_calls" in message for message in messages)
     require(not calls or "tool_calls" in tokenizer.template, "the model's chat template cannot show tool calls")
     require(not tools or "tools" in tokenizer.template, "the model's chat template cannot show tools")
-    messages = [
-        m | {"content": f"<think>\n{m['reasoning_content']}\n</think>\n\n{m['content']}"}
-        if "reasoning_content" in m and not thoughts
-        else m
-        for m in messages
-    ]
-    text = render(tokenizer, messages, tools, generate)
-    defaced = hide([messages, tools], any_of(*tokenizer.special, *tokenizer.turn_markers))
-    hidden = text if defaced == [messages, tools] else render(tokenizer, defaced[0], defaced[1], generate)
+    text = show(tokenizer, messages, tools, generate, keep_thought)
+    remark_on_omissions(tokenizer, messages, tools, generate, keep_thought)
+    defaced = deface(tokenizer, messages, tools)
+    hidden = text if defaced == (messages, tools) else show(tokenizer, *defaced, generate, keep_thought)
     require(len(hidden) == len(text), "a message quotes a marker that the chat template acts on")
     return text, hidden
 
@@ -77,21 +86,44 @@ def chat_ids(
     return tokenize(tokenizer, *render_hidden(tokenizer, messages, tools, generate))[0]
 
 
-def chat_sample(tokenizer: Tokenizer, messages: list[dict], tools: list | None = None, first: int = 0) -> Sample:
-    """Train each assistant turn from message `first` on: all after its header, through its end-of-turn token."""
-    text, hidden = render_hidden(tokenizer, messages, tools, generate=False)
-    ids, ends = tokenize(tokenizer, text, hidden)
+def turn_starts(tokenizer: Tokenizer, messages: list[dict], tools: list | None, hidden: str) -> dict[int, int]:
+    """Where each assistant message starts in the text: after its header or, if headers vary, where its prompt ends."""
     turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     starts = [match.end() for match in any_of(tokenizer.turn_markers[0]).finditer(hidden)]
-    require(len(starts) == len(turns), f"the chat template shows {len(starts)} of {len(turns)} assistant turns")
+    if len(starts) != len(turns):
+        unclear = f"the chat template shows {len(starts)} of {len(turns)} assistant turns"
+        (messages, tools), starts = deface(tokenizer, messages, tools), []
+        for turn in turns:
+            before, prompt = (show(tokenizer, messages[:turn], tools, generate, True) for generate in (False, True))
+            starts.append(len(commonprefix([prompt, hidden])))
+            require(starts[-1] >= len(before), unclear)
+    return dict(zip(turns, starts))
+
+
+def last_words(message: dict) -> list[str]:
+    """The end of its content, and the names of the tools that it calls."""
+    calls = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    return [message["content"].split("</think>")[-1].strip()[-20:], *calls]
+
+
+def chat_sample(tokenizer: Tokenizer, messages: list[dict], tools: list | None = None, first: int = 0) -> Sample:
+    """Train each assistant turn from message `first` on: all after its header, through its end-of-turn token."""
+    text, hidden = render_hidden(tokenizer, messages, tools, generate=False, keep_thought=True)
+    (ids, ends), starts = tokenize(tokenizer, text, hidden), turn_starts(tokenizer, messages, tools, hidden)
     markers = [id for id in tokenizer.stops if id in tokenizer.special.values()]  # a config may name an ordinary token
-    labels, stops = np.full_like(ids, IGNORE), np.flatnonzero(np.isin(ids, markers))
-    for turn, start in zip(turns, starts):
+    stops = [i for i in np.flatnonzero(np.isin(ids, markers)) if HIDDEN not in hidden[ends[i - 1] : ends[i]]]
+    labels = np.full_like(ids, IGNORE)
+    for (turn, start), following in zip(starts.items(), [*starts.values(), len(text)][1:]):
         begin = np.searchsorted(ends, start, side="right")  # the first token that reaches past the header
-        end = stops[stops >= begin]
-        require(len(end), "the chat template gives an assistant turn no end-of-turn token")
-        if turn >= first:
-            labels[begin : end[0] + 1] = ids[begin : end[0] + 1]
+        end = next((i for i in stops if i >= begin and ends[i] <= following), 0)
+        require(end, "the chat template gives an assistant turn no end-of-turn token")
+        within, after = text[start : ends[end]], text[ends[end] : following]
+        if any(words in after and words not in within for words in last_words(messages[turn])):
+            tokenizer.remarks.add("in which the chat template ends a turn before its answer, which is then context")
+        if turn >= first and messages[turn].get("loss") is False:
+            tokenizer.remarks.add("with an assistant turn that is only context, as the row says")
+        elif turn >= first:
+            labels[begin : end + 1] = ids[begin : end + 1]
     return Sample(ids, labels)
 
 

@@ -6,12 +6,11 @@ What an optimiser holds besides AdamW's two moments is in optimizer.safetensors,
 
 import json
 import os
-import re
 import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,32 +20,28 @@ from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from nanorl.adapters import write_peft
 from nanorl.config import Config, settings
 from nanorl.distributed import gather, on_first_rank, rank, together
 from nanorl.errors import EXPECTED, UserError, blame, require
 from nanorl.files import publish, read_json, sync, write_json
-from nanorl.hf import read_weights, write_adapter, write_model
-from nanorl.lora import merge
+from nanorl.hf import write_model
+from nanorl.lora import merge, with_token_rows
+from nanorl.migrate import check_reading
 from nanorl.optim import State, split_critic
+from nanorl.origins import checkpoints, exported_step, step_of
 from nanorl.report import LOGS, how_to_resume, say
 from nanorl.rounding import rounded
-from nanorl.run import Run
+from nanorl.run import Run, has_chats
 from nanorl.signals import on_signal
+from nanorl.tokenizer import write_tokenizer
 from nanorl.trees import nodes, outline, rebuild, tensors_of
 
 FORMAT = 1
 KEEP = 2
+READING = "--columns, --system, --template-args or --special-tokens"
 HEADER = "# Written by nanorl. To repeat the run, give this file to --config.\n"
 SCRATCH = {".lock", ".config.new", "config.yaml", "checkpoints", "pushed", "wandb", *LOGS}
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
-
-
-def checkpoints(out: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted((path for path in out.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)
 
 
 @contextmanager
@@ -101,6 +96,8 @@ def write_checkpoint(run: Run, state: State) -> None:
     out = Path(f"{run.cfg.out}")
     numbers = {name: value for name, value in vars(state).items() if name not in ("params", "optimizer")}
     described = dict(format=FORMAT, state=numbers, identity=run.identity, settings=settings(run.cfg))
+    described |= dict(origins=run.origins, template=run.source.tokenizer.template)
+    described |= dict(token_ids=run.token_ids, vocab=run.sampler.vocab)
     with blame(f"saving step {state.step}", *EXPECTED):
         for log in filter(Path.exists, [out / name for name in LOGS]):
             sync(log)
@@ -189,9 +186,14 @@ def load_(run: Run, state: State) -> None:
             say(f"Passing over {folder}, which is damaged: {error}")
             continue
         require(known, f"{folder} has format {saved.get('format')}, but this version of nanorl reads format {FORMAT}")
-        flags = {"data": "data, --max-len or --tokenize-fn", "model": "model or tokenizer"}
-        others = [f"--{flags.get(key, key)}" for key, value in saved["identity"].items() if run.identity[key] != value]
+        flags = {"data": f"data, --max-len or --tokenize-fn (or {READING})", "model": "model or tokenizer or template"}
+        identity = {"eval-share": 0.0} | saved["identity"]
+        others = [
+            f"--{flags.get(key, key)}" for key, value in identity.items() if run.identity.get(key, value) != value
+        ]
         require(not others, f"{run.cfg.out} holds a run with another {', '.join(others)}; choose another --out")
+        if "origins" not in saved:
+            check_reading(run, folder)
         for name, value in settings(run.cfg).items():
             if saved["settings"].get(name, value) != value:
                 say(f"--{name.replace('_', '-')} changes from {saved['settings'][name]} to {value}.")
@@ -228,19 +230,21 @@ def resume_(run: Run, state: State) -> bool:
     return True
 
 
-def exported_step(out: Path) -> int | None:
-    with suppress(*EXPECTED), safe_open(out / "model/model.safetensors", "pt") as file:
-        return int((file.metadata() or {}).get("step", -1))
-    return None
-
-
 def export(run: Run, state: State) -> None:
     """OUT/adapter under LoRA, then OUT/model in the compute type, rounded as it was in training."""
-    cfg, params = run.cfg, {name: tensor.cpu() for name, tensor in split_critic(state.params)[0].items()}
+    cfg, source = run.cfg, run.source
+    out, params = Path(f"{cfg.out}"), {name: tensor.cpu() for name, tensor in split_critic(state.params)[0].items()}
+    if not has_chats(run.algo, run.data, source.tokenizer):
+        source = replace(source, config={"eos_token_id": source.tokenizer.eos} | source.config)  # a base model's mark
     if cfg.lora_rank:
-        with publish(Path(f"{cfg.out}", "adapter")) as new:
-            write_adapter(new, run.source, params, cfg.lora_rank, cfg.lora_targets)
-        # The base in memory may be rounded already, so it is read again.
-        params = merge({name: t.float() for name, t in read_weights(run.source, cfg.seed).items()}, params)
-    with publish(Path(f"{cfg.out}", "model")) as new:
-        write_model(new, run.source, rounded(params, run.compute.dtype), state.step)
+        base, origin = {name: tensor.cpu() for name, tensor in run.base.items()}, source.origin
+        if source.base or not origin:  # peft needs the starting model as a plain folder
+            with publish(out / "base") as new:
+                write_model(new, source, base)
+            origin = str((out / "base").absolute())
+        with publish(out / "adapter") as new:
+            write_peft(new, origin, params, cfg.lora_rank, cfg.lora_targets, run.token_ids)
+            write_tokenizer(new, source.tokenizer)
+        params = with_token_rows(merge(base, params), run.token_ids)
+    with publish(out / "model") as new:
+        write_model(new, source, rounded(params, run.compute.dtype), state.step)

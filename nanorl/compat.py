@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import einops
@@ -18,7 +19,24 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nanorl import checkpoint, compute, distributed, encoders, experience, forward, model, optim, packing, rollout
+from nanorl import (
+    adapters,
+    checkpoint,
+    columns,
+    compute,
+    distributed,
+    encoders,
+    experience,
+    families,
+    formats,
+    forward,
+    hf,
+    model,
+    optim,
+    packing,
+    rollout,
+    rows,
+)
 from nanorl.algorithm import Algorithm
 from nanorl.compute import Compute
 from nanorl.config import Config
@@ -170,12 +188,16 @@ def add_to_train(train: dict) -> None:
 # ── The model ──
 
 
+def write_adapter(folder: Path, source: hf.Source, adapter: Params, rank: int, targets: tuple[str, ...]) -> None:
+    adapters.write_peft(folder, source.origin, adapter, rank, targets)
+
+
 def attention_masks(batch: Batch, dtype: torch.dtype) -> list[Tensor]:
     """For each of the batch's shapes, [R,1,W,W]: 0 where a query may see a key, else -inf."""
     sizes, masks = [rows * width for rows, width in batch.shapes], []
-    for (rows, _), segments, parents in zip(batch.shapes, batch.segments.split(sizes), batch.parents.split(sizes)):
-        keys = segments.view(rows, 1, 1, -1)
-        seen = ((keys == segments.view(rows, 1, -1, 1)) | (keys == parents.view(rows, 1, -1, 1))).tril()
+    for (n, _), segments, parents in zip(batch.shapes, batch.segments.split(sizes), batch.parents.split(sizes)):
+        keys = segments.view(n, 1, 1, -1)
+        seen = ((keys == segments.view(n, 1, -1, 1)) | (keys == parents.view(n, 1, -1, 1))).tril()
         masks.append(torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -torch.inf))
     return masks
 
@@ -248,6 +270,9 @@ vars(distributed).update(add_up=distributed.all_sum, add_up_=distributed.all_red
 vars(encoders).update(fit=encoders.truncate)
 vars(experience).update(collect=collect, judge=experience.reward_records, spread_=spread_, whiten_=whiten_)
 vars(forward).update(Recompute=Recompute)
+vars(hf).update(write_adapter=write_adapter, head_width=families.head_width, count_experts=families.count_experts)
+vars(rows).update({name: vars(formats)[name] for name in "MAX_ROW TOO_LONG unique_keys read_rows read_values".split()})
+vars(rows).update(keys_of=columns.keys_of)
 vars(model).update(attend=attend, block=block, hidden_states=hidden_states)
 vars(optim).update(adamw_=adamw_)
 vars(packing).update(attention_masks=attention_masks, by_sample=by_sample, by_token=by_token)

@@ -1,7 +1,9 @@
 """Every setting, and how it gets its value: a flag beats the YAML file, which beats the algorithm's default."""
 
 import io
+import json
 import re
+from collections.abc import Callable
 from contextlib import redirect_stderr
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from pathlib import Path
@@ -12,18 +14,22 @@ import tyro
 import yaml
 
 from nanorl.errors import UserError, blame, require
+from nanorl.formats import format_of
 
-# A dict on the command line is one word of YAML.
-Shape = Annotated[
-    dict,
-    tyro.constructors.PrimitiveConstructorSpec(
+
+def yaml_word(read: Callable[[str], dict]) -> Any:
+    """A dict on the command line is one word of YAML."""
+    return tyro.constructors.PrimitiveConstructorSpec(
         nargs=1,
         metavar="YAML",
-        instance_from_str=lambda words: read_shape(words[0]),
+        instance_from_str=lambda words: read(words[0]),
         is_instance=lambda value: isinstance(value, dict),
         str_from_instance=lambda value: [str(value)],
-    ),
-]
+    )
+
+
+Shape = Annotated[dict, yaml_word(lambda text: read_shape(text))]
+Mapping = Annotated[dict, yaml_word(lambda text: read_mapping(text))]
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Job:
     config: str | None = None
     """A YAML file whose keys are the names of these flags."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hub id or a folder, or `tiny`: a fresh model that needs no network."""
+    """A Hub NAME or NAME@REVISION; the folder of a model, run, checkpoint or adapter; or `tiny`, a fresh model."""
     shape: Shape | None = None
     """Train a fresh model with these config.json values, such as '{hidden_size: 256, num_experts: 4}'."""
     tokenizer: str | None = None
@@ -57,9 +63,21 @@ class Data:
     """Without --data, the built-in task is used."""
 
     data: tuple[str, ...] = ()
-    """JSONL files. Every row trains."""
+    """JSONL, Parquet, CSV, TSV or text files, or data sets of the Hub as OWNER/NAME:CONFIG:SPLIT."""
     eval_data: tuple[str, ...] = ()
-    """Held-out JSONL files."""
+    """Held-out files or data sets."""
+    eval_share: float = field(default=0.0, kw_only=True)
+    """Without --eval-data, hold out this share at the end of each file."""
+    columns: Mapping | None = field(default=None, kw_only=True)
+    """Keys to fill from a row's own, such as '{question: problem, answer: reward_model.ground_truth}'."""
+    chat_template: str | None = field(default=None, kw_only=True)
+    """A Jinja file in place of the model's template. The export carries it."""
+    template_args: Mapping | None = field(default=None, kw_only=True)
+    """For the template, such as '{enable_thinking: false}'. A row's chat_template_kwargs win."""
+    system: str | None = field(default=None, kw_only=True)
+    """The system message of rows that have none."""
+    special_tokens: bool = field(default=False, kw_only=True)
+    """Special tokens that the data spells out are those tokens, not text."""
     max_len: int = 1024
     """The longest sample, in tokens. Where replies are sampled, the longest prompt."""
     tokenize_fn: str | None = None
@@ -221,12 +239,37 @@ def config_of(values: dict) -> Config:
     return (make_dataclass("Config", as_fields(own), bases=(Config,), frozen=True) if own else Config)(**values)
 
 
+def read_mapping(text: str, flag: str = "") -> dict:
+    with blame(flag or repr(text), yaml.YAMLError):
+        value = yaml.safe_load(text)
+    named = isinstance(value, dict) and all(isinstance(key, str) for key in value)
+    spaced = named and not any(":" in key for key in value)
+    require(spaced, f"{flag or repr(text)} must be a mapping, such as '{{name: value}}', with a space after each colon")
+    return json.loads(json.dumps(value, default=str))  # a date stays text
+
+
 def read_shape(text: str) -> dict:
-    with blame("--shape", yaml.YAMLError):
-        shape = yaml.safe_load(text)
-    require(isinstance(shape, dict), "--shape must be a mapping, such as '{hidden_size: 256}'")
-    # To YAML, 1e-6 is a string.
+    """To YAML, 1e-6 is a string."""
+    shape = read_mapping(text, "--shape")
     return {k: float(v) if re.fullmatch(r"[\d.]+e[-+]?\d+", str(v)) else v for k, v in shape.items()}
+
+
+def add_up(args: list[str], defaults: dict) -> list[str]:
+    """`args`, in which a repeated flag that takes a list has all its values so far. The parser keeps the last."""
+    result: list[str] = []
+    lists: dict[str, list[str]] = {name: [] for name, value in defaults.items() if isinstance(value, tuple)}
+    values = None
+    for word in args:
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            if (values := lists.get(flag[2:].replace("-", "_"))) is not None:
+                values += [value] * bool(equals)
+                result += [flag, *values]
+                continue
+        elif values is not None:
+            values.append(word)
+        result.append(word)
+    return result
 
 
 def yaml_flags(path: str, own: dict | None = None) -> list[str]:
@@ -245,20 +288,22 @@ def yaml_flags(path: str, own: dict | None = None) -> list[str]:
         elif isinstance(defaults[name], bool):
             require(node.tag.endswith(":bool"), f"{key.value} must be true or false")
             flags.append(f"--{flag}" if yaml.SafeLoader.bool_values[node.value.lower()] else f"--no-{flag}")
-        elif name == "shape":
-            flags += ["--shape", yaml.serialize(node)]
+        elif name in ("shape", "columns", "template_args"):
+            flags += [f"--{flag}", yaml.serialize(node)]
         else:
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             require(all(isinstance(item, yaml.ScalarNode) for item in items), f"{key.value} must not be nested")
             words = [item.value.replace(".inf", "inf") if item.tag.endswith(":float") else item.value for item in items]
-            flags += [f"--{flag}", *words]
+            flags += [f"--{flag}={words[0]}"] if name == "system" and len(words) == 1 else [f"--{flag}", *words]
     return flags
 
 
 def parse_config(args: list[str], algorithms: dict[str, dict], flags: dict[str, dict] | None = None) -> Config:
     """`algorithms` gives each one's defaults and `flags` its own flags. A first reading finds which of them apply."""
-    flags, plain = flags or {}, [arg for arg in args if arg not in ("-h", "--help")]
+    flags = flags or {}
     of_any_row = {name: value for own in flags.values() for name, value in own.items()}
+    args = add_up(args, vars(Config()) | of_any_row)
+    plain = [arg for arg in args if arg not in ("-h", "--help")]
     first, from_file = parse_groups(plain, {}, lenient=True), []
     if first.config:
         with blame(first.config, yaml.YAMLError):
@@ -293,7 +338,7 @@ def check(cfg: Config) -> None:
             require(value >= 0, f"--{flag} must be at least 0, not {value}")
             require(value < 2**32 or name in ("max_drift", "max_gap", "grad_clip"), f"--{flag} is too large: {value}")
     require(cfg.max_len >= 2, "--max-len must be at least 2")
-    for name in ("alpha", "top_p", "lr_floor"):
+    for name in ("alpha", "top_p", "lr_floor", "eval_share"):
         require(getattr(cfg, name) <= 1, f"--{name.replace('_', '-')} must be at most 1")
     require(cfg.clip_low <= 1 <= cfg.clip_high, "--clip-low and --clip-high bound a ratio, so 1 must lie between them")
     require(not 0 < cfg.sampler_cap < 1, "--sampler-cap bounds a ratio near 1, so it must be at least 1, or 0 for off")
@@ -301,7 +346,9 @@ def check(cfg: Config) -> None:
     require((cfg.rollout != "torch") == bool(cfg.rollout_url), "--rollout sglang or vllm goes with --rollout-url")
     require(cfg.lora_targets, "--lora-targets needs at least one name")
     for path in [*cfg.data, *cfg.eval_data]:
-        require(Path(path).is_file() or cfg.cache_tag, f"{path}: no such file")  # a pinned cache needs no file
+        found = Path(path).is_file() or format_of(path) == "dataset"
+        require(found or cfg.cache_tag, f"{path}: no such file")  # a pinned cache needs no file
+    require(cfg.data or not cfg.columns, "--columns needs --data")
 
 
 def settings(cfg: Config) -> dict:

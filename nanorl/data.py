@@ -1,7 +1,7 @@
 """Which examples a step trains on and which rank takes each: functions of the seed and the step alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -13,6 +13,7 @@ from nanorl.encoders import Encoder
 from nanorl.errors import require
 from nanorl.packing import Group
 from nanorl.report import say
+from nanorl.tasks import is_task
 from nanorl.tokenizer import Tokenizer
 
 
@@ -32,15 +33,28 @@ class Example:
 def open_dataset(
     paths: Sequence[str], encode: Encoder, tokenizer: Tokenizer, cfg: Config, custom: str | None = None
 ) -> Dataset:
+    """Says at every start what the rows hold and does not train. The built-in task's spare keys are no news."""
     shards = [open_shard(path, encode, tokenizer, cfg, custom) for path in paths]
     for path, shard in zip(paths, shards):
-        losses = "; ".join(
-            f"{count:,} {'row' if count == 1 else 'rows'} {why}" for why, count in shard.info["counts"].items()
-        )
-        require(len(shard.index), f"{path}: no rows left to use: {losses or 'the file is empty'}")
-        if losses:
-            say(f"{path}: {losses}.")
+        remarks = [f"{n:,} {'row' if n == 1 else 'rows'} {text}" for text, n in shard.info["counts"].items()]
+        require(len(shard.index), f"{path}: no rows left to use: {'; '.join(remarks) or 'the file is empty'}")
+        for remark in remarks:
+            if not (is_task(path, cfg.cache_dir) and "with the key" in remark):
+                say(f"{path}: {remark}.")
+    return dataset_of(shards)
+
+
+def dataset_of(shards: list[Shard]) -> Dataset:
     return Dataset(shards, np.concatenate([shard.index[:, -1] for shard in shards]))
+
+
+def split_off(data: Dataset, share: float) -> tuple[Dataset, Dataset]:
+    """Each file's first examples, and its last `share` of them."""
+    cuts = [(shard, len(shard.index) - round(share * len(shard.index))) for shard in data.shards]
+    first = dataset_of([replace(shard, index=shard.index[:cut]) for shard, cut in cuts])
+    last = dataset_of([replace(shard, index=shard.index[cut:]) for shard, cut in cuts])
+    require(len(first.lengths) and len(last.lengths), f"--eval-share {share} cannot split {len(data.lengths)} examples")
+    return first, last
 
 
 @lru_cache(maxsize=1)

@@ -9,22 +9,20 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from nanorl.chat import chat_ids, chat_sample, scored_sample, text_ids
-from nanorl.errors import blame, require
+from nanorl.columns import unknown_layout
+from nanorl.errors import Drop, blame, require
 from nanorl.losses import IGNORE
 from nanorl.packing import Group, Sample, as_sample, shared_length
-from nanorl.rows import as_text, chat_of, keys_of, pair_of, prompt_of, tools_of
+from nanorl.rows import as_text, chat_of, is_empty, pair_of, prompt_of, tools_of
 from nanorl.tokenizer import Tokenizer
 
 Encoder = Callable[[dict, Tokenizer, int], list[Group]]
 
 
-class Drop(Exception):
-    """A row that is well formed but cannot be trained. The message says why, and such rows are counted."""
-
-
 def encode_text(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     """A document in windows. They overlap by one token, so each token but the first is trained exactly once."""
-    require("text" in row, f'pretraining expects "text", but the row has {keys_of(row)}')
+    if "text" not in row:
+        raise unknown_layout(row, 'pretraining expects "text"', "text")
     if not (text := as_text(row["text"], '"text"')):
         raise Drop("the text is empty")
     ids = text_ids(tokenizer, text)
@@ -36,22 +34,29 @@ def encode_chat(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     messages = chat_of(row)
     answers = [message for message in messages if message["role"] == "assistant"]
     require(answers, "the chat has no assistant message")
-    if not any(answer["content"].strip() or answer.keys() & {"tool_calls", "reasoning_content"} for answer in answers):
+    sample = answered(chat_sample(tokenizer, messages, tools_of(row, messages)))
+    if all(is_empty(answer) for answer in answers if answer.get("loss") is not False):
         raise Drop("the answer is empty")
-    return [[chat_sample(tokenizer, messages, tools_of(row, messages))]]
+    return [[sample]]
+
+
+def answered(sample: Sample) -> Sample:
+    if is_prompt([sample]):
+        raise Drop("the row says that its answer is not to be trained")
+    return sample
 
 
 def encode_answer(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     """A chat in which only the last message trains, as a judgement of that answer needs."""
     messages = chat_of(row)
     require(messages[-1]["role"] == "assistant", "the chat does not end with an assistant message")
-    return [[chat_sample(tokenizer, messages, tools_of(row, messages), first=len(messages) - 1)]]
+    return [[answered(chat_sample(tokenizer, messages, tools_of(row, messages), first=len(messages) - 1))]]
 
 
 def encode_pair(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     """Chosen and rejected. Where a token straddles the prompt's end on one side, both sides train from there."""
     *chats, common = pair_of(row)
-    pair = [chat_sample(tokenizer, chat, tools_of(row, chat), first=common) for chat in chats]
+    pair = [answered(chat_sample(tokenizer, chat, tools_of(row, chat), first=common)) for chat in chats]
     prompt = shared_length(pair) + 1
     starts = [int(np.argmax(sample.labels != IGNORE)) for sample in pair]
     if max(starts) <= prompt + 2:  # further apart, the template itself shows the two prompts differently

@@ -1,9 +1,11 @@
 """Faults that the user can mend. They end a command with one line, where a bug ends it with a traceback."""
 
+import importlib
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from safetensors import SafetensorError
 
@@ -17,12 +19,24 @@ class UserError(Exception):
     """Its message names the cause."""
 
 
+class Drop(Exception):
+    """A row that is well formed but cannot be trained. The message says why, and such rows are counted."""
+
+
 EXPECTED = (UserError, OSError, SafetensorError)
 
 
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def extra(module: str, name: str) -> Any:
+    """A module that only the optional dependencies `name` bring."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{error}. In nanorl's folder, run: pip install -e '.[{name}]'") from error
 
 
 @contextmanager

@@ -59,8 +59,9 @@ def transformer(
         layer = partial(checkpoint, layer, use_reentrant=False)
     x = F.embedding(ids, model.params[EMBEDDING]).to(compute.dtype)
     rope, balances = rope_table(model.arch, positions), []
-    for p, attention in zip(layers(model.params), attentions):
-        x, balance = layer(p, x, rope, real, attention)
+    no_rope = rope_table(model.arch, 0 * positions) if model.arch.unrotated else rope
+    for i, (p, attention) in enumerate(zip(layers(model.params), attentions)):
+        x, balance = layer(p, x, no_rope if i in model.arch.unrotated else rope, real, attention)
         balances.append(balance)
     return x, torch.stack(balances).float().sum()
 

@@ -1,5 +1,6 @@
 """Talk to a model, or score it on data: python -m nanorl.generate --model runs/NAME --prompt "Hello"."""
 
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,16 +10,19 @@ from tokenizers.decoders import DecodeStream
 
 from nanorl.chat import chat_ids
 from nanorl.compute import Compute, choose_compute, frozen
-from nanorl.config import Config, check, parse_flags
+from nanorl.config import Config, Mapping, add_up, check, parse_flags
 from nanorl.data import open_dataset
 from nanorl.encoders import encode_prompt
 from nanorl.errors import one_line_errors, require
 from nanorl.evaluate import score_answers
-from nanorl.hf import is_classifier, open_source, read_weights
+from nanorl.families import is_classifier
+from nanorl.hf import open_source, read_weights
 from nanorl.model import Model
+from nanorl.origins import last_saved
 from nanorl.report import printable, say, summary
 from nanorl.rewards import load_rewards
 from nanorl.rollout import Sampler, generate_tokens
+from nanorl.run import with_chat_flags
 from nanorl.tokenizer import Tokenizer
 
 
@@ -27,7 +31,7 @@ class Flags:
     """With --prompt, one answer. With --data, a score. With neither, a chat, which Ctrl-D ends."""
 
     model: str = Config.model
-    """A Hub id, a model's folder or a run's folder."""
+    """As in training. A run also gives its --system, --template-args and --special-tokens."""
     prompt: str | None = None
     system: str | None = None
     """A system message. By default, the chat template's own."""
@@ -42,6 +46,16 @@ class Flags:
     seed: int = 0
     decode_rows: int = 64
     """Prompts of --data that are answered at once."""
+    columns: Mapping | None = None
+    chat_template: str | None = None
+    template_args: Mapping | None = None
+    special_tokens: bool = False
+
+
+def trained_with(model: str) -> dict:
+    """The chat flags of the run that `model` is, or is a part of."""
+    settings = last_saved(re.sub(r"/(model|adapter|checkpoints/step-\d+)/*$", "", model)).get("settings", {})
+    return {name: settings[name] for name in ("system", "template_args", "special_tokens") if settings.get(name)}
 
 
 def stream_reply(model: Model, tokenizer: Tokenizer, compute: Compute, flags: Flags, messages: list[dict]) -> str:
@@ -61,10 +75,11 @@ def stream_reply(model: Model, tokenizer: Tokenizer, compute: Compute, flags: Fl
 
 
 def main(args: list[str]) -> None:
-    flags = parse_flags(Flags, args)
+    args = add_up(args, vars(Flags()))
+    flags = parse_flags(Flags, args, default=Flags(**trained_with(parse_flags(Flags, args).model)))
     check(cfg := Config(**{name: value for name, value in vars(flags).items() if hasattr(Config, name)}, compile="off"))
-    require(not flags.data or flags.prompt is flags.system is None, "--data does not go with --prompt or --system")
-    source, compute = open_source(flags.model), choose_compute(cfg)
+    require(not flags.data or flags.prompt is None, "--data does not go with --prompt")
+    source, compute = with_chat_flags(open_source(flags.model), cfg), choose_compute(cfg)
     require(not is_classifier(source.config), f"{flags.model} is a reward model, which writes no text")
     model, tokenizer = Model(source.arch, frozen(read_weights(source), compute)), source.tokenizer
     if tokenizer.note:

@@ -76,7 +76,10 @@ def call(train: Callable, algorithms: dict[str, Algorithm], flags: dict[str, Any
         if isinstance(value, bool):
             args.append(f"--{flag}" if value else f"--no-{flag}")
         else:
-            args += [f"--{flag}", *(json.dumps(item) if isinstance(item, dict) else str(item) for item in values)]
+            args += [
+                f"--{flag}",
+                *(json.dumps(item, ensure_ascii=False) if isinstance(item, dict) else str(item) for item in values),
+            ]
     out = Path(f"{launch(train, algorithms, args, functions).out}")
     log = out / "metrics.jsonl"
     return Result([json.loads(line) for line in log.read_bytes().splitlines()] if log.exists() else [], out / "model")

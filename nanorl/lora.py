@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from nanorl.errors import require
-from nanorl.model import LORA_SCALE, Params
+from nanorl.model import EMBEDDING, LORA_SCALE, Params
 from nanorl.rounding import round_stochastically
+
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite peft's name, these replace the base's rows
 
 
 def new_adapter(base: Params, rank: int, targets: tuple[str, ...], seed: int) -> Params:
@@ -23,6 +25,25 @@ def new_adapter(base: Params, rank: int, targets: tuple[str, ...], seed: int) ->
             adapter[f"{name}.lora_A.weight"] = torch.tensor(random.uniform(-1, 1, (rank, inputs)) / inputs**0.5).float()
             adapter[f"{name}.lora_B.weight"] = torch.zeros(outputs, rank)
     return adapter
+
+
+def new_token_rows(base: Params, ids: tuple[int, ...]) -> Params:
+    """These tokens' rows of the embedding and the head, to train beside an adapter. [len(ids),D] each
+
+    A base model has never seen a chat's markers. Their rows are all but equal, so the layers cannot tell them apart.
+    """
+    tables = [name for name in (EMBEDDING, "lm_head.weight") if name in base and ids]
+    return {name.removesuffix(".weight") + TOKEN_ROWS: base[name][list(ids)] for name in tables}
+
+
+def with_token_rows(params: Params, ids: tuple[int, ...]) -> Params:
+    """`params` with those rows put into copies of their tables."""
+    result = {name: tensor for name, tensor in params.items() if TOKEN_ROWS not in name}
+    for name in params.keys() - result.keys():
+        if (table := name.replace(TOKEN_ROWS, ".weight")) in params:  # else the head is tied
+            places = torch.tensor(ids).to(params[name].device, non_blocking=True)
+            result[table] = params[table].to(params[name].dtype).index_copy(0, places, params[name])
+    return result
 
 
 def merge(base: Params, adapter: Params) -> Params:

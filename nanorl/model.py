@@ -1,4 +1,4 @@
-"""Llama, Qwen2, Qwen3 and Qwen3-MoE as one set of pure functions over a dict of tensors with Hugging Face's names.
+"""Llama and its relatives as one set of pure functions over a dict of tensors with Hugging Face's names.
 
 The families differ in which tensors they have: biases, norms on queries and keys, a router.
 Tokens lie along one axis, T. D is the model's width, H the number of heads and E a head's width.
@@ -28,6 +28,7 @@ class Arch:
     norm_eps: float
     experts_per_token: int  # 0 for a dense model
     renormalise: bool  # whether the chosen experts' weights are scaled to sum to 1
+    unrotated: tuple[int, ...] = ()  # the layers without RoPE
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,12 @@ from pathlib import Path
 from nanorl.chat import scored_sample
 from nanorl.compute import Compute, frozen
 from nanorl.errors import blame, require
+from nanorl.families import is_classifier
 from nanorl.files import load_function
 from nanorl.forward import forward, scores
-from nanorl.hf import is_classifier, open_source, read_weights
+from nanorl.hf import open_source, read_weights
 from nanorl.model import Model
+from nanorl.origins import Origins
 from nanorl.packing import collate, fill
 from nanorl.rows import as_text, prompt_of, tools_of
 from nanorl.tasks import task_reward
@@ -93,7 +95,9 @@ def describe(completion: str, row: dict) -> str:
     return f"on the row {json.dumps(row, ensure_ascii=False)[:2000]} and the reply {completion!r}"
 
 
-def load_rewards(specs: tuple[str, ...], compute: Compute, functions: dict | None = None) -> dict[str, Reward]:
+def load_rewards(
+    specs: tuple[str, ...], compute: Compute, functions: dict | None = None, origins: Origins | None = None
+) -> dict[str, Reward]:
     """Each reward under the name that it is logged by. `functions` has those that a program passed, by their specs."""
     rewards: dict[str, Reward] = {}
     functions = BUILT_IN | (functions or {})
@@ -104,7 +108,7 @@ def load_rewards(specs: tuple[str, ...], compute: Compute, functions: dict | Non
         else:
             known = "/" in spec or Path(spec).is_dir()
             require(known, f"--reward {spec} is not one of {', '.join(BUILT_IN)}, a folder or FILE.py:fn")
-            source = open_source(spec)
+            source = open_source(spec, origins)
             require(is_classifier(source.config), f"--reward {spec} is not a classifier; --algo reward trains one")
             eager = replace(compute, compiled=False, layout=replace(compute.layout, fixed=False))  # lengths are unknown
             model = Model(source.arch, frozen(read_weights(source), compute))

@@ -1,61 +1,22 @@
-"""Data files as people save them, read into rows, and the rows' many layouts reduced to one list of messages."""
+"""The rows' many layouts, reduced to one list of messages."""
 
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from nanorl.errors import UserError, blame, require
+from nanorl.columns import FILLED, is_blank, peek, remark, unknown_layout
+from nanorl.errors import Drop, UserError, blame, require
+from nanorl.formats import parse
 
-MAX_ROW = 2**23  # characters: a few long novels
-TOO_LONG = f"the row is over the limit of {MAX_ROW:,} characters"
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"human": "user", "gpt": "assistant"}
 ANSWER_KEYS = {"prompt": "completion", "instruction": "output", "question": "answer"}
-
-
-def unique_keys(pairs: list[tuple[str, Any]]) -> dict:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        keys = sorted(key for key, _ in pairs)
-        raise UserError(f"the key {next(a for a, b in zip(keys, keys[1:]) if a == b)!r} is given twice")
-    return result
-
-
-def parse(text: str) -> Any:
-    try:
-        text.encode()
-        return json.loads(text, object_pairs_hook=unique_keys)
-    except UnicodeEncodeError as error:
-        raise UserError("not UTF-8 text; save the file as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"not valid JSON: {str(error).replace('line 1 ', '')}") from error
-
-
-def read_rows(path: str) -> Iterator[tuple[str, dict, int]]:
-    """Where each row stands, the row, and its size. The file has a JSON object on each line, or is one JSON array."""
-    for where, row, size in read_values(path):
-        require(isinstance(row, dict), f"{where}: a row must be a JSON object, not {type(row).__name__}")
-        yield where, row, size
-
-
-def read_values(path: str) -> Iterator[tuple[str, Any, int]]:
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:  # parse() names the line of a bad byte
-        array = file.read(4096).lstrip().startswith("[")
-        file.seek(0)
-        if array:
-            with blame(f"{path}, read as one JSON array"):
-                items = parse(file.read())
-            for number, item in enumerate(items, 1):
-                size = len(json.dumps(item, ensure_ascii=False))
-                require(size <= MAX_ROW, f"{path}, item {number}: {TOO_LONG}")
-                yield f"{path}, item {number}", item, size
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
-            with blame(f"{path}, line {number}"):
-                require(len(line) <= MAX_ROW, TOO_LONG)
-                row = parse(line.strip()) if line.strip() else None
-            if line.strip():
-                yield f"{path}, line {number}", row, len(line)
+PROMPT_KEYS = ("messages", "conversations", *ANSWER_KEYS)
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+SAMPLED_ANEW = "with a last assistant message that is no part of the prompt"
 
 
 def as_text(value: Any, name: str) -> str:
@@ -77,87 +38,170 @@ def as_json(value: Any, name: str) -> Any:
         return parse(value) if isinstance(value, str) else value
 
 
+def without_blanks(record: dict, *read: str) -> dict:
+    """The keys other than those `read`. Tables fill in a null wherever another record has the key."""
+    return {key: value for key, value in record.items() if key not in read and value not in (None, "", [], {})}
+
+
+def as_call(raw: Any) -> dict:
+    function = raw.get("function") or raw if isinstance(raw, dict) else {}
+    named = isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]
+    require(named, "tool_calls must be a list of calls with names")
+    call = {"name": function["name"], "arguments": as_json(function.get("arguments") or {}, "arguments")}
+    others = without_blanks(function | raw, "name", "arguments", "function")
+    return others | {"type": "function", "function": call}
+
+
 def as_message(raw: Any) -> dict:
+    """Keys that are not known here go on to the template. "loss": False marks an assistant turn as context."""
     require(isinstance(raw, dict), "a message must be an object with a role and content")
-    role, content = str(raw.get("role") or raw.get("from")), raw.get("content", raw.get("value"))
+    role, key = str(raw.get("role") or raw.get("from")), "content" if raw.get("content") is not None else "value"
     require(role in ROLES, f"unknown role {role!r}; the roles are {', '.join(ROLES)}")
-    require(raw.get("weight") in (None, 1), 'a message\'s "weight" is not supported; use --tokenize-fn')
-    message: dict = {"role": ROLES[role]}
-    if raw.get("reasoning_content"):
-        message["reasoning_content"] = as_text(raw["reasoning_content"], "reasoning_content")
-    if raw.get("tools"):
-        message["tools"] = raw["tools"]
-    for call in as_json(raw.get("tool_calls") or [], "tool_calls") or []:
-        function = call.get("function", call) if isinstance(call, dict) else {}
-        require(isinstance(function, dict) and function.get("name"), "tool_calls must be a list of calls with names")
-        named = {"name": function["name"], "arguments": as_json(function.get("arguments") or {}, "arguments")}
-        message.setdefault("tool_calls", []).append({"type": "function", "function": named})
-    content = "" if content is None and "tool_calls" in message else content
-    return message | {"content": as_text(content, f"the {role} message")}
+    require(raw.get("weight") in (None, 0, 1), 'a message\'s "weight" must be 0 or 1')
+    role, content = ROLES[role], raw.get(key)
+    switches = [name for name in ("loss", "weight") if raw.get(name) in (0, role == "assistant")]
+    message = without_blanks(raw, "role", "from", key, *switches)
+    if role == "assistant" and not all(raw[name] for name in switches):
+        message["loss"] = False
+    for name in message.keys() & THOUGHT_KEYS:
+        message[name] = as_text(message[name], name)
+    if calls := as_json(message.pop("tool_calls", None), "tool_calls"):
+        require(isinstance(calls, list), "tool_calls must be a list of calls with names")
+        message["tool_calls"] = [as_call(call) for call in calls]
+    content = "" if content is None and message.keys() & {"tool_calls", *THOUGHT_KEYS} else content
+    text = as_text(content, f"the {role} message")
+    for part in content if isinstance(content, list) else []:
+        message |= {f"content.{name}": value for name, value in without_blanks(part, "type", "text").items()}
+    return {"role": role, "content": text} | message
+
+
+def is_message(value: Any) -> bool:
+    known = isinstance(value, dict) and str(value.get("role") or value.get("from")) in ROLES
+    return known and bool(value.keys() & {"content", "value", "tool_calls"})
 
 
 def as_messages(row: dict, key: str, role: str) -> list[dict]:
-    """`row[key]` is some messages, one message, or the content of a message from `role`."""
+    """`row[key]` is some messages, which may be a JSON string, one message, or the content of one from `role`."""
     value = [row[key]] if isinstance(row.get(key), dict) else row.get(key)
+    if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
+        with suppress(UserError):
+            if all(map(is_message, items := parse(value))):
+                value = items
+                remark(row, f'whose "{key}" is read as messages in a JSON string')
+        if isinstance(value, str) and re.search(r"""["'](role|from)["']: *["'](user|human|assistant|gpt)""", value):
+            remark(row, f'whose "{key}" looks like messages but is no JSON list of them, so it is taken as text')
     if isinstance(value, list) and any(isinstance(item, dict) and item.keys() & {"role", "from"} for item in value):
         return [as_message(item) for item in value]
-    return [{"role": role, "content": as_text(value, f'"{key}"')}]
+    as_text(value, f'"{key}"')
+    return [as_message({"role": role, "content": value})]
 
 
 def with_system(row: dict, messages: list[dict]) -> list[dict]:
-    if row.get("system") and messages[0]["role"] != "system":
+    if messages[0]["role"] != "system" and row.get("system"):
         return as_messages(row, "system", "system") + messages
     return messages
 
 
+def present(row: dict, keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that the row has. Any that --columns filled come first."""
+    found = [key for key in keys if peek(row, key) is not None]
+    return sorted(found, key=lambda key: key not in (peek(row, FILLED) or ()))
+
+
 def chat_of(row: dict, answered: bool = True) -> list[dict]:
     """The row's messages. Unless `answered`, a last assistant message is dropped or need not be there."""
-    key = next((key for key in ("messages", "conversations", *ANSWER_KEYS) if row.get(key) is not None), None)
-    if key is None:
-        raise UserError(f"expected messages, conversations, {', '.join(ANSWER_KEYS)}, but the row has {keys_of(row)}")
+    if not (keys := present(row, PROMPT_KEYS)):
+        raise unknown_layout(row, f"expected {', '.join(PROMPT_KEYS)}", "prompt", *["completion"] * answered)
     require(not row.get("history"), '"history" is not supported; put earlier turns in "messages"')
-    if key in ANSWER_KEYS:
-        messages = as_messages(row, key, "user")
-        if key == "instruction" and row.get("input") not in (None, ""):
-            messages[-1]["content"] += "\n\n" + as_text(row["input"], '"input"')
-        return with_system(row, messages + (as_messages(row, ANSWER_KEYS[key], "assistant") if answered else []))
-    turns = as_json(row[key], key)
-    require(isinstance(turns, list) and turns, f'"{key}" must be a list of messages')
-    if (
-        not answered
-        and isinstance(last := turns[-1], dict)
-        and last.get("role", last.get("from")) in ("assistant", "gpt")
-    ):
-        turns = turns[:-1]
-    require(turns, "the chat has no prompt")
-    return with_system(row, [as_message(turn) for turn in turns])
+    key = next((key for key in keys if not is_blank(peek(row, key))), keys[0])
+    if key != keys[0]:
+        remark(row, f'whose "{keys[0]}" is empty, so "{key}" is the prompt')
+    if key not in ANSWER_KEYS:
+        turns = as_json(row[key], key)
+        require(isinstance(turns, list) and turns, f'"{key}" must be a list of messages')
+        last = turns[-1] if isinstance(turns[-1], dict) else {}
+        if not answered and (last.get("role") or last.get("from")) in ("assistant", "gpt"):
+            turns = turns[:-1]
+            remark(row, SAMPLED_ANEW)
+        require(turns, "the chat has no prompt")
+        return with_system(row, [as_message(turn) for turn in turns])
+    messages = as_messages(row, key, "user")
+    if (key == "instruction" or "input" in (peek(row, FILLED) or ())) and row.get("input") not in (None, ""):
+        messages[-1]["content"] += "\n\n" + as_text(row["input"], '"input"')
+    if not any(message["content"].strip() for message in messages):
+        remark(row, "with an empty prompt")
+    if answered:
+        answers = present(row, [ANSWER_KEYS[key], *ANSWER_KEYS.values()])
+        if not answers and ANSWER_KEYS[key] not in row:
+            raise unknown_layout(row, f'expected "{ANSWER_KEYS[key]}" beside "{key}"', key, ANSWER_KEYS[key])
+        context = [message | {"loss": False} if message["role"] == "assistant" else message for message in messages]
+        messages = context + as_messages(row, [*answers, ANSWER_KEYS[key]][0], "assistant")
+    return with_system(row, messages)
+
+
+def transcript(text: str) -> list[dict]:
+    """hh-rlhf's chats, in which "\\n\\nHuman: " and "\\n\\nAssistant: " take turns. Out of turn, they are text."""
+    rest, messages = text.lstrip().removeprefix("Human:"), list[dict]()
+    while True:
+        role, following = [("user", "\n\nAssistant:"), ("assistant", "\n\nHuman:")][len(messages) % 2]
+        content, found, rest = rest.partition(following)
+        messages.append({"role": role, "content": content.removeprefix(" ")})
+        if not found:
+            return messages
+
+
+def said(message: dict) -> list:
+    """What two messages must share to be the same, whatever ids or scores they carry."""
+    calls = [call["function"] for call in message.get("tool_calls", [])]
+    return [calls, *map(message.get, ("role", "content", *THOUGHT_KEYS))]
 
 
 def pair_of(row: dict) -> tuple[list[dict], list[dict], int]:
     """The chosen chat, the rejected chat, and the number of messages that they start with in common."""
-    require({"chosen", "rejected"} <= row.keys(), f'expected "chosen" and "rejected", but the row has {keys_of(row)}')
-    sides = [as_messages(row, key, "assistant") for key in ("chosen", "rejected")]
-    a, b = (chat_of(row, False) + side if side[0]["role"] == "assistant" else with_system(row, side) for side in sides)
-    common = next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)) - 1)
-    answers = a == b or a[common]["role"] == b[common]["role"] == "assistant" and a[common] != b[common]
+    if not {"chosen", "rejected"} <= row.keys():
+        raise unknown_layout(row, 'expected "chosen" and "rejected"', "prompt", "chosen", "rejected")
+
+    def whole_chat(key: str) -> list[dict]:
+        if isinstance(row[key], str) and row[key].lstrip().startswith("Human:") and not present(row, PROMPT_KEYS):
+            return with_system(row, transcript(row[key]))
+        side = as_messages(row, key, "assistant")
+        return chat_of(row, False) + side if side[0]["role"] == "assistant" else with_system(row, side)
+
+    a, b = whole_chat("chosen"), whole_chat("rejected")
+    common = next((i for i, (x, y) in enumerate(zip(a, b)) if said(x) != said(y)), None)
+    if common is None and len(a) != len(b):
+        raise Drop("chosen and rejected are identical until one of them ends")
+    if common is None:
+        return a, b, len(a) - 1
+    answers = a[common]["role"] == b[common]["role"] == "assistant"
     require(answers, "chosen and rejected must share a prompt, and first differ in an assistant message")
+    if is_empty(a[common]):
+        remark(row, "whose chosen answer is empty, which trains as it is")
     return a, b, common
+
+
+def is_empty(message: dict) -> bool:
+    return not (message["content"].strip() or message.keys() & {"tool_calls", *THOUGHT_KEYS})
 
 
 def prompt_of(row: dict) -> list[dict]:
     """The messages that a sampled reply follows."""
-    if "chosen" in row and not row.keys() & {"messages", "conversations", *ANSWER_KEYS}:
-        chosen, _, common = pair_of(row)
-        return chosen[:common]
-    return chat_of({"messages": chat_of(row, answered=False)}, answered=False)
+    if "chosen" in row and not present(row, PROMPT_KEYS):
+        messages, _, end = pair_of(row)
+    else:
+        messages = chat_of(row, answered=False)
+        end = len(messages) - (messages[-1]["role"] == "assistant")
+    require(end, "the chat has no prompt")
+    if end < len(messages):
+        remark(row, SAMPLED_ANEW)
+    return messages[:end]
 
 
 def tools_of(row: dict, messages: list[dict]) -> list | None:
-    """The tools on offer, from the row or its first message."""
-    tools = as_json(row.get("tools") or messages[0].get("tools"), "tools")
+    """The tools on offer, from the row or a message."""
+    offers = [offer for offer in (row.get("tools"), *(message.get("tools") for message in messages)) if offer]
+    tools, *others = [as_json(offer, "tools") for offer in offers] or [None]
     require(tools is None or isinstance(tools, list), '"tools" must be a list')
+    if any(other != tools for other in others):
+        remark(row, 'with several lists of "tools", of which only the first is shown')
     return tools or None
-
-
-def keys_of(row: dict) -> str:
-    return ", ".join(f"{key}{' (null)' if value is None else ''}" for key, value in row.items())[:200] or "no keys"

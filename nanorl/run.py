@@ -1,10 +1,10 @@
 """All that stays the same during a run, and how it is set up. Cheap checks come before long work."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,17 @@ from nanorl.algorithm import Algorithm, check_flags, check_sampling, ignored_fla
 from nanorl.cache import read_example
 from nanorl.compute import Compute, choose_compute, frozen, jit, keep_freed_memory
 from nanorl.config import Config
-from nanorl.data import Dataset, open_dataset, steps_per_epoch
+from nanorl.data import Dataset, open_dataset, split_off, steps_per_epoch
 from nanorl.distributed import all_sum, gather, world_size
 from nanorl.encoders import encode_prompt, is_prompt
-from nanorl.errors import require
-from nanorl.files import digest
+from nanorl.errors import blame, require
+from nanorl.families import is_classifier
 from nanorl.forward import Outputs, detached, forward, sampled_logprobs
-from nanorl.hf import Source, fresh_source, is_classifier, open_source, read_weights
-from nanorl.lora import merge, new_adapter
+from nanorl.hf import Source, end_ids, fingerprint, fresh_source, open_source, read_weights
+from nanorl.lora import merge, new_adapter, new_token_rows, with_token_rows
 from nanorl.model import EMBEDDING, Model, Params
 from nanorl.optim import CRITIC, State, new_state, split_critic
+from nanorl.origins import Origins, last_saved, on_hub
 from nanorl.packing import Batch, Updates, distinct, per_token
 from nanorl.report import say
 from nanorl.rewards import Reward, load_rewards
@@ -32,7 +33,8 @@ from nanorl.rollout import Engine, Sampler, torch_rollout
 from nanorl.rounding import round_stochastically, rounded
 from nanorl.servers import check_server, mismatch, server_rollout
 from nanorl.tasks import task_files
-from nanorl.tokenizer import Tokenizer
+from nanorl.templates import THINK
+from nanorl.tokenizer import Tokenizer, decode, qwen2_would_differ, with_template
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Run:
     identity: dict = field(default_factory=dict)  # what a resumed run must share with its checkpoint
     working: Params = field(default_factory=dict)  # in 16 bits, where `working_copy_` puts the trained weights
     library: bool = False  # whether `fit` started it, and not a command
+    origins: Origins = field(default_factory=dict)  # of the models that it reads
+    token_ids: tuple[int, ...] = ()  # under LoRA, the tokens whose embeddings train too
 
 
 def working_copy_(run: Run, masters: Params) -> Params:
@@ -66,12 +70,14 @@ def working_copy_(run: Run, masters: Params) -> Params:
 
 
 def policy(run: Run, params: Params) -> Model:
-    return Model(run.source.arch, run.base | rounded(split_critic(params)[0], run.compute.dtype))
+    trained = rounded(split_critic(params)[0], run.compute.dtype)
+    return Model(run.source.arch, with_token_rows(run.base | trained, run.token_ids))
 
 
 def merged_policy(run: Run, params: Params) -> Model:
     """The policy in plain weights. In 16 bits, a merged adapter is right only on average."""
-    return Model(run.source.arch, merge(run.base, rounded(split_critic(params)[0], run.compute.dtype)))
+    trained = rounded(split_critic(params)[0], run.compute.dtype)
+    return Model(run.source.arch, with_token_rows(merge(run.base, trained), run.token_ids))
 
 
 def critic(run: Run, params: Params) -> Model:
@@ -122,10 +128,21 @@ def with_server_check(prepare: Callable, run: Run, params: Params, examples: lis
     return updates, metrics | means
 
 
-def open_models(cfg: Config, algo: Algorithm) -> tuple[Source, Source | None]:
+def with_chat_flags(source: Source, cfg: Config) -> Source:
+    """`source`, whose tokenizer follows --chat-template, --template-args and --special-tokens."""
+    tokenizer = replace(source.tokenizer, args=cfg.template_args or {}, parse_special=cfg.special_tokens)
+    if cfg.chat_template:
+        with blame(cfg.chat_template, UnicodeError):
+            tokenizer = with_template(tokenizer, Path(cfg.chat_template).read_text("utf-8-sig"))
+            require("messages" in tokenizer.template, "a chat template must read `messages`")
+    return replace(source, tokenizer=tokenizer)
+
+
+def open_models(cfg: Config, algo: Algorithm, origins: Origins | None = None) -> tuple[Source, Source | None]:
     """The policy and the teacher, without their weights."""
-    source = fresh_source(cfg.shape or {}, cfg.tokenizer) if cfg.model == "tiny" else open_source(cfg.model)
-    teacher = open_source(cfg.teacher) if cfg.teacher else None
+    fresh = cfg.model == "tiny"
+    source = fresh_source(cfg.shape or {}, cfg.tokenizer, origins) if fresh else open_source(cfg.model, origins)
+    source, teacher = with_chat_flags(source, cfg), open_source(cfg.teacher, origins) if cfg.teacher else None
     require(algo.classifier or not is_classifier(source.config), f"{cfg.model} is not a language model")
     if teacher:
         require(not is_classifier(teacher.config), f"{cfg.teacher} is not a language model")
@@ -133,6 +150,9 @@ def open_models(cfg: Config, algo: Algorithm) -> tuple[Source, Source | None]:
         require(ours == theirs, f"--teacher {cfg.teacher} has other tokens, such as {sorted(ours ^ theirs)[:2]}")
     if source.tokenizer.note:
         say(source.tokenizer.note)
+    if source.config["model_type"] == "qwen2" and qwen2_would_differ(source.tokenizer):
+        say("warning: transformers 5 splits text by Qwen's rules for any qwen2 model, so its AutoTokenizer gives")
+        say("  other ids than this tokenizer does. Open the export's tokenizer with PreTrainedTokenizerFast.")
     if source.arch.experts_per_token == 1 and source.arch.renormalise:
         say("warning: with one expert a token, norm_topk_prob cuts the router off from the language loss.")
     return source, teacher
@@ -150,19 +170,43 @@ def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer) -> tuple[Datas
     if held_files and cfg.reward and not algo.classifier:
         # --max-len may be a pretraining window, far shorter than the prompts.
         questions = open_dataset(held_files, encode_prompt, tokenizer, replace(cfg, max_len=max(cfg.max_len, 1024)))
+    if cfg.eval_share and not held_files:
+        data, last = split_off(data, cfg.eval_share)
+        held_out, questions = (None, last) if algo.rewards else (last, None)
+        say(f"The last {len(last.lengths):,} examples are held out.")
+    trained = [shard.info["identity"] for shard in data.shards]
+    for path, shard in zip(held_files, (held_out or questions or data).shards):
+        if shard.info["identity"] in trained:
+            say(f"warning: {path} is --eval-data, but the same rows are trained on, so it is not held out.")
     return data, held_out, questions
+
+
+def has_chats(algo: Algorithm, data: Dataset, tokenizer: Tokenizer) -> bool:
+    return algo.samples or tokenizer.stops[0] in read_example(data.shards[0], 0)[0][0].ids
+
+
+def unknown_markers(source: Source) -> tuple[int, ...]:
+    """The chat template's tokens, if this is a base model: one whose own end tokens lack the end of a turn."""
+    tokenizer, own = source.tokenizer, end_ids(source.config)
+    if not own or tokenizer.stops[0] in (*own, tokenizer.eos):
+        return ()
+    added = tokenizer.backend.get_added_tokens_decoder()
+    return tuple(sorted(id for id, token in added.items() if token.content in tokenizer.template + "".join(THINK)))
 
 
 def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
     """All of a run but the policy's and the teacher's weights, which a dry run does without."""
     check_flags(cfg, algo)
-    source, teacher = open_models(cfg, algo)
-    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg), functions)
+    saved = last_saved(cfg.out)
+    origins = {name: origin for name, origin in saved.get("origins", {}).items() if on_hub(origin)}
+    source, teacher = open_models(cfg, algo, origins)
+    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg), functions, origins)
     data, held_out, questions = open_data(cfg, algo, source.tokenizer)
     if not algo.samples and is_prompt(read_example(data.shards[0], 0)[0]):
         algo = replace(algo, samples=True)
     check_sampling(cfg, algo)
-    if ignored := ignored_flags(cfg, algo, experts=bool(source.arch.experts_per_token)):
+    chats = has_chats(algo, data, source.tokenizer)
+    if ignored := ignored_flags(cfg, algo, bool(source.arch.experts_per_token), chats or bool(questions)):
         say(f"warning: this run of --algo {cfg.algo} ignores {', '.join(ignored)}.")
     longest = max(int(dataset.lengths.max()) for dataset in (data, held_out) if dataset)
     new = cfg.max_new_tokens if algo.samples else 0
@@ -170,7 +214,14 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
         say(f"warning: some samples may be longer than the model's context of {context} tokens.")
     spare = cfg.group_size * (new + 1) if new else 0
     compute = choose_compute(cfg, longest + new, spare, most=cfg.batch_size * (longest + spare))
-    sampler = Sampler(source.tokenizer.size, source.tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
+    vocab = source.tokenizer.size
+    token_ids = unknown_markers(source) if cfg.lora_rank and chats and not algo.classifier else ()
+    if saved:  # a resumed run keeps its own, which an earlier release chose in another way
+        if token_ids and not saved.get("token_ids"):
+            say("warning: this run's adapter lacks the end of turn's embedding, so it will hardly learn to stop.")
+            say(f"  A new run has it, and can start from this one: --model {cfg.out}")
+        vocab, token_ids = saved.get("vocab", vocab - len(source.tokenizer.late)), tuple(saved.get("token_ids", ()))
+    sampler = Sampler(vocab, source.tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
     engine = partial(torch_rollout, source.arch, compute, sampler, kept={})
     if cfg.rollout != "torch":
         engine = partial(server_rollout, cfg, source, compute, sampler)
@@ -178,16 +229,8 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
     steps = math.ceil((cfg.epochs or 1) * steps_per_epoch(len(data.lengths), cfg.batch_size))
     steps = steps if cfg.steps is None else cfg.steps
     say(f"{cfg.algo} on {cfg.model}: {len(data.lengths):,} examples, {steps:,} steps of {cfg.batch_size}.")
-    return Run(cfg, algo, source, compute, sampler, steps, data, held_out, questions, rewards, engine, teacher)
-
-
-def fingerprint(source: Source, weights: Params) -> str:
-    """Identifies a model by its contents, wherever it lies."""
-    described = digest([source.config, source.tokenizer.backend.get_vocab(), source.tokenizer.template])
-    hashed = hashlib.sha256(described.encode())
-    for name in sorted(weights) if source.name else []:  # a fresh model is its config and the seed
-        hashed.update(weights[name].flatten().view(torch.uint8).numpy().data)
-    return hashed.hexdigest()
+    run = Run(cfg, algo, source, compute, sampler, steps, data, held_out, questions, rewards, engine, teacher)
+    return replace(run, origins=origins, token_ids=token_ids)
 
 
 def trainable(run: Run, weights: Params) -> Params:
@@ -202,6 +245,7 @@ def trainable(run: Run, weights: Params) -> Params:
         params = scorer
     if run.algo.critic:
         params = params | {CRITIC + name: tensor for name, tensor in scorer.items()}
+    params = params | new_token_rows(weights, run.token_ids)
     return {name: tensor.to(run.compute.layout.device, torch.float32, copy=True) for name, tensor in params.items()}
 
 
@@ -217,6 +261,7 @@ def load_weights(run: Run) -> tuple[Run, State]:
         "lora-rank": cfg.lora_rank,
         "lora-targets": cfg.lora_rank and sorted(cfg.lora_targets),
         "teacher": None,
+        "eval-share": cfg.eval_share if cfg.data and not cfg.eval_data else 0.0,
     }
     # Under LoRA the base is the reference, at no cost in memory, and a server is then checked against it too.
     refers = run.algo.reference and cfg.beta > 0 or bool(cfg.lora_rank and cfg.rollout_url)
@@ -233,5 +278,8 @@ def load_weights(run: Run) -> tuple[Run, State]:
     keep_freed_memory()
     count, dtype = sum(t.numel() for t in state.params.values()), str(run.compute.dtype).removeprefix("torch.")
     where = f"{world_size()} x {run.compute.layout.device.type}, {dtype}" + ", compiled" * run.compute.compiled
+    if run.token_ids:
+        tokens = " ".join(decode(run.source.tokenizer, [id]) for id in run.token_ids)
+        say(f"This is a base model, so the embeddings of {tokens} train beside the adapter.")
     say(f"Training {count:,} parameters on {where}, in {cfg.out}.")
     return replace(run, identity=identity), state

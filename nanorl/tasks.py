@@ -36,6 +36,10 @@ def task_reward(completion: str, row: dict) -> float:
     return float(set(re.findall(r"\w+", completion.lower())) & set(row["words"]) == {row["answer"]})
 
 
+def is_task(path: str, cache_dir: str) -> bool:
+    return path.startswith(str(Path(cache_dir).expanduser() / "task-"))
+
+
 def task_files(cache_dir: str) -> tuple[str, str]:
     """The training rows and the held-out rows as files, so that they take the same path as anyone's data."""
     lines = [json.dumps(row) + "\n" for row in task_rows(HELD_OUT_ROWS + TRAINING_ROWS)]

@@ -1,9 +1,11 @@
 """A tokenizer with its chat template: read from a Hugging Face folder, written to one, or trained on text."""
 
+import copy
 import json
+import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
@@ -15,8 +17,10 @@ from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from nanorl.columns import Row
 from nanorl.errors import blame, require
 from nanorl.files import read_json, write_json
+from nanorl.rows import THOUGHT_KEYS, as_json
 
 FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 TURN_MARKERS = ["<|im_start|>", "<|im_end|>"]  # ChatML's
@@ -38,6 +42,10 @@ class Tokenizer:
     extra_stops: tuple[int, ...] = ()  # the model's own end tokens
     pad: int | None = None  # the model's padding id
     note: str = ""  # what the user should be told about it
+    late: tuple[str, ...] = ()  # tokens that tokenizer.json lacks and tokenizer_config.json adds
+    args: dict = field(default_factory=dict)  # for the template
+    parse_special: bool = False  # whether a special token that data spells out is that token
+    remarks: set[str] = field(default_factory=set, compare=False)  # on the row being encoded: see `for_row`
 
     @cached_property
     def size(self) -> int:
@@ -51,9 +59,9 @@ class Tokenizer:
     @cached_property
     def literal(self) -> tokenizers.Tokenizer:
         """A copy that spells special tokens out, as it would any other text."""
-        copy = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        copy.encode_special_tokens = True
-        return copy
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.encode_special_tokens = True
+        return backend
 
     @cached_property
     def named(self) -> dict[str, str]:
@@ -86,11 +94,19 @@ class Tokenizer:
         """The text that opens an assistant turn and the token that ends it, found by rendering a made-up chat."""
         chat = [{"role": role, "content": f"[turn {i}]"} for i, role in enumerate(["user", "assistant"] * 2)]
         whole, prompt = render(self, chat), render(self, chat[:1], generate=True)
+        require(all(message["content"] in whole for message in chat), "the chat template does not show plain text")
         _, between, *_, last = re.split(r"\[turn \d]", whole)
         start = len(commonprefix([prompt, render(self, chat[:1])]))
         ends = [token for token in self.special if token in last]
         require(ends, "the chat template ends an assistant turn with no special token, so replies could never stop")
         return commonprefix([prompt, whole])[start:] or between, min(ends, key=last.index)
+
+    @cached_property
+    def thought_keys(self) -> set[str]:
+        """Where the template finds a last turn's thought: under which keys, and whether in its "content"."""
+        thoughts = dict.fromkeys(THOUGHT_KEYS, "[why]") | {"content": "<think>\n[why]\n</think>\n\n[so]"}
+        question, answer = {"role": "user", "content": "[what]"}, {"role": "assistant", "content": "[so]"}
+        return {key for key, text in thoughts.items() if "[why]" in render(self, [question, answer | {key: text}])}
 
     @cached_property
     def stops(self) -> tuple[int, ...]:
@@ -101,15 +117,37 @@ class Tokenizer:
 
 def render(tokenizer: Tokenizer, messages: list[dict], tools: list | None = None, generate: bool = False) -> str:
     """A chat as text. With `generate`, it ends with the header of the assistant's next turn."""
+    given = {"tools": None, "documents": None} | tokenizer.named | tokenizer.args | ({"tools": tools} if tools else {})
     with blame("the chat template", Exception):
-        return tokenizer.jinja.render(messages=messages, tools=tools, add_generation_prompt=generate, **tokenizer.named)
+        return tokenizer.jinja.render(given, messages=messages, add_generation_prompt=generate)
+
+
+def for_row(tokenizer: Tokenizer, row: Row) -> Tokenizer:
+    """A copy with the row's own template arguments, whose remarks go to the row. It shares what is slow to make."""
+    args = as_json(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    require(isinstance(args, dict), '"chat_template_kwargs" must be an object')
+    for name in ("size", "literal", "jinja", "stops", "thought_keys"):
+        getattr(tokenizer, name)
+    state = vars(twin := copy.copy(tokenizer))
+    state.update(remarks=row.remarks, args=tokenizer.args | {k: v for k, v in args.items() if v is not None})
+    if twin.args != tokenizer.args:
+        del state["turn_markers"], state["thought_keys"]
+        row.remarks.add('with its own "chat_template_kwargs"')
+    return twin
+
+
+def qwen2_would_differ(tokenizer: Tokenizer) -> bool:
+    """Whatever the files say, transformers 5 gives a qwen2 model Qwen's own normaliser and rule for splitting."""
+    parts = repr(tokenizer.backend.normalizer), repr(tokenizer.backend.pre_tokenizer)
+    return not (parts[0] == "NFC()" and "(?i:'s|'t|'re|" in parts[1] and r"\p{L}+|\p{N}|" in parts[1])
 
 
 def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
     return tokenizer.backend.decode(list(ids), skip_special_tokens=False)
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def read_tokenizer(folder: Path, limit: float = math.inf) -> Tokenizer:
+    """No token is added with an id of `limit` or more."""
     with blame(folder / "tokenizer.json", Exception):
         backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     backend.no_truncation()  # some files ask for these, which would cut or pad rows unseen
@@ -117,6 +155,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     config: dict[str, Any] = {}
     for path in filter(Path.exists, [folder / "special_tokens_map.json", folder / "tokenizer_config.json"]):
         config |= read_json(path)
+    late = add_listed_tokens_(backend, config, limit)
     template, note = config.pop("chat_template", None), ""
     if (folder / "chat_template.jinja").exists():
         template = (folder / "chat_template.jinja").read_text("utf-8-sig")
@@ -127,17 +166,40 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         adds_bos = backend.encode("x").special_tokens_mask[:1] == [1]
         template = "{{ bos_token }}" * adds_bos + (CHATML if chatml else PLAIN)
         note = f"The model has no chat template, so it gets {'ChatML' if chatml else 'a plain-text one'}."
-    # Not every tokenizer.json flags its markers as special.
-    draft, used = Tokenizer(backend, config, template), [marker for marker in TURN_MARKERS if marker in template]
-    unflagged = [token for token in [*draft.named.values(), *used] if token not in draft.special]
+    return with_template(Tokenizer(backend, config, template, late=late), template, note)
+
+
+def with_template(tokenizer: Tokenizer, template: str, note: str = "") -> Tokenizer:
+    """Not every tokenizer.json flags a template's markers as special, so that is done here."""
+    backend, used = tokenizer.backend, [marker for marker in TURN_MARKERS if marker in template]
+    unflagged = [token for token in [*tokenizer.named.values(), *used] if token not in tokenizer.special]
     backend.add_special_tokens([token for token in unflagged if backend.token_to_id(token) is not None])
-    return Tokenizer(backend, config, template, note=note)
+    return replace(tokenizer, template=template, note=note)
+
+
+def add_listed_tokens_(backend: tokenizers.Tokenizer, config: dict, limit: float) -> tuple[str, ...]:
+    """Add the tokens that the config lists, as transformers does. Returns those that are new."""
+    listed = sorted((int(id), token) for id, token in config.get("added_tokens_decoder", {}).items())
+    before, flags = backend.get_added_tokens_decoder(), ("single_word", "lstrip", "rstrip", "normalized", "special")
+    late = tuple(
+        token["content"] for id, token in listed if id < limit and backend.token_to_id(token["content"]) is None
+    )
+    for id, token in listed:
+        added = tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in flags if flag in token})
+        if id < limit and repr(added) != repr(before.get(id)):
+            backend.add_tokens([added])
+    return late
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    """For transformers' generic class, which takes tokenizer.json as it is. A family's own class would rebuild it."""
     (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), "utf-8")
     (folder / "chat_template.jinja").write_text(tokenizer.template, "utf-8")
-    write_json(folder / "tokenizer_config.json", tokenizer.config)
+    config = {key: value for key, value in tokenizer.config.items() if key not in ("added_tokens_decoder", "auto_map")}
+    if isinstance(config.get("extra_special_tokens"), list):  # transformers 4 knows only the older name
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    generic = dict(tokenizer_class="PreTrainedTokenizerFast", model_input_names=["input_ids", "attention_mask"])
+    write_json(folder / "tokenizer_config.json", config | generic)
 
 
 def train_tokenizer(texts: Iterable[str] = (), size: int = 0) -> Tokenizer:

@@ -128,6 +128,7 @@ def hf_model(folder, family, kind="CausalLM", **options):
     shape |= dict(num_attention_heads=4, num_key_value_heads=2, bos_token_id=None, eos_token_id=2, pad_token_id=0)
     if family == "qwen3_moe":
         shape |= dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24)
+    shape |= {"mistral": dict(sliding_window=None), "smollm3": dict(no_rope_layer_interval=2)}.get(family, {})
     shard = options.pop("max_shard_size", "1GB")
     config = transformers.AutoConfig.for_model(family, **shape | options)
     torch.manual_seed(0)

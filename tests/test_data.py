@@ -107,9 +107,8 @@ def test_a_bad_row_is_refused_by_file_line_and_cause(line, cause):
 def test_pairs_given_to_pretraining():
     write_rows("pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
     output = launch("--algo pretrain --model tiny --data pairs.jsonl", code=1)
-    assert (
-        output == 'error: pairs.jsonl, line 1: pretraining expects "text", but the row has prompt, chosen, rejected\n'
-    )
+    cause = 'pretraining expects "text", but the row has prompt, chosen, rejected'
+    assert output == f"error: pairs.jsonl, line 1: {cause}. Name its keys, as in --columns '{{text: prompt}}'\n"
     assert not os.listdir("runs")
 
 

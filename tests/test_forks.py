@@ -178,7 +178,7 @@ def test_the_cache_follows_all_that_an_encoder_captures_and_nothing_else(fresh, 
         ([[as_sample([1], [2], label="good")]], "must hold numbers"),
         ([[as_sample([1], [2], label=math.nan)]], "must hold numbers"),
         ([[as_sample([1], [2], ramp=[1, 2])]], "each of the 1 trained"),
-        ([[as_sample([1], [2], a=1)], [as_sample([1], [2], b=1)]], "another's has"),
+        ([[as_sample([1], [2], a=1)], [as_sample([1], [2], b=1)]], "but one has"),
     ],
 )
 def test_an_encoder_that_breaks_the_contract_is_named_with_the_line(fresh, rows, result, message):

@@ -28,6 +28,8 @@ MODELS = {
     "llama 3": ("llama", dict(head_dim=32, rope_parameters=LLAMA3 | dict(original_max_position_embeddings=256))),
     "qwen2": ("qwen2", dict(rope_parameters=dict(rope_type="default", rope_theta=1e6))),
     "qwen3": ("qwen3", dict(head_dim=16)),
+    "mistral": ("mistral", dict(head_dim=16)),
+    "smollm3": ("smollm3", dict(attention_bias=True, mlp_bias=True)),
     "moe": ("qwen3_moe", dict(norm_topk_prob=True)),
     "moe, top 1, one dense layer": ("qwen3_moe", dict(num_experts_per_tok=1, mlp_only_layers=[0])),
 }
@@ -62,6 +64,25 @@ def test_logits_equal_transformers_before_and_after_export(name):
     assert not torch.allclose(our_logits("out", IDS), our_logits(folder, IDS), atol=1e-3)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_equal_transformers(name):
+    model, folder = hf_model("model", MODELS[name][0], **MODELS[name][1])
+    run, state = setup(job("sft", folder), "--grad-clip 1e9 --balance 0")
+    _, grads = gradient(run, state, pack([[as_sample(IDS[:1], IDS[1:99])]], run.compute.layout))
+    model(torch.tensor([IDS[:99]]), labels=torch.tensor([IDS[:99]])).loss.backward()
+    theirs = {name: t.grad for name, t in model.named_parameters() if "experts" not in name}  # which it fuses
+    assert_close({name: t for name, t in grads.items() if "experts" not in name}, theirs, atol=1e-5, rtol=1e-4)
+
+
+def test_smollm3s_defaults():
+    _, folder = hf_model("model", "smollm3", num_hidden_layers=4, no_rope_layer_interval=4)
+    config = json.loads((folder / "config.json").read_text())
+    for key in ("no_rope_layers", "no_rope_layer_interval", "rope_parameters", "tie_word_embeddings"):
+        del config[key]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_close(our_logits(folder, IDS), their_logits(folder, IDS), atol=1e-4, rtol=0)
+
+
 def test_the_real_model():
     ids = open_source(SMOL).tokenizer.backend.encode("The capital of France is Paris, and 12 + 30 = 42.").ids
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
@@ -88,6 +109,8 @@ def test_fresh_models_open_in_transformers(shape):
     [
         (dict(rope_parameters=dict(rope_type="yarn")), "yarn"),
         (dict(use_sliding_window=True), "sliding"),
+        (dict(model_type="mistral", sliding_window=4096), r"\(sliding_window\)"),
+        (dict(layer_types=["sliding_attention"] * 2), "layer_types"),
         (dict(model_type="gpt2"), "gpt2"),
         (dict(hidden_act="gelu"), "gelu"),
         (dict(quantization_config={"bits": 4}), "quantized"),

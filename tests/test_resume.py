@@ -94,7 +94,7 @@ def test_another_run_is_refused_by_name(fresh):
         with pytest.raises(UserError, match=f"another {change.split()[0]}"):
             fit(flags, change)
     shutil.copy("sums.jsonl", "moved.jsonl")
-    assert fit(flags, "--steps 4 --data moved.jsonl --model", shutil.copytree(fresh, Path("moved")))[:3] == before
+    assert fit(flags.replace("sums", "moved"), "--steps 4 --model", shutil.copytree(fresh, Path("moved")))[:3] == before
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "config.yaml", "metrics.jsonl"])

@@ -27,7 +27,7 @@ COMPUTE = choose_compute(Config(dtype="fp32", compile="off"))
 COMPUTE = replace(COMPUTE, layout=replace(COMPUTE.layout, device=torch.device("cpu"), tokens=12))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "smollm3"])
 def test_cached_decoding_equals_the_full_forward_pass(family):
     model, folder = hf_model("model", family, vocab_size=400)
     source, prompts = open_source(str(folder)), [np.arange(5, 14), np.array([7]), np.arange(40, 45)]
@@ -140,7 +140,7 @@ def test_a_reward_model_opens_elsewhere_and_drives_a_run(fresh, lora):
         bare = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
         judges.append(peft.PeftModel.from_pretrained(bare, "judge/adapter"))
     for sample in metrics(name="samples.jsonl"):
-        assert sample["reward"] == approx(sample["rewards"]["model"] + sample["rewards"]["style"])
+        assert sample["reward"] == approx(sum(sample["rewards"][name] for name in ("vowels", "model", "style")))
     chat = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2."}]
     ids = transformers.AutoTokenizer.from_pretrained("judge/model").apply_chat_template(chat, return_tensors="pt")
     (ours,) = score(load_rewards(("judge",), COMPUTE), ["2."], [{"prompt": "1+1"}])
