@@ -36,6 +36,11 @@ def new_token_rows(base: Params, ids: tuple[int, ...]) -> Params:
     return {name.removesuffix(".weight") + TOKEN_ROWS: base[name][list(ids)] for name in tables}
 
 
+def token_rate(rows: torch.Tensor, lr: float) -> float:
+    """Rates suit weights of about 0.02. Embeddings that are several times that have as much further to go."""
+    return lr * max(float(rows.square().mean().sqrt()) / 0.02, 1)
+
+
 def with_token_rows(params: Params, ids: tuple[int, ...]) -> Params:
     """`params` with those rows put into copies of their tables."""
     result = {name: tensor for name, tensor in params.items() if TOKEN_ROWS not in name}

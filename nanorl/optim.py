@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from nanorl.config import Config
+from nanorl.lora import TOKEN_ROWS, token_rate
 from nanorl.model import Params
 
 CRITIC = "critic."  # the critic's tensors sit beside the policy's, under this prefix
@@ -69,6 +70,7 @@ def new_state(params: Params, optimizer: Optimizer = ADAMW) -> State:
 
 def update_(optimizer: Optimizer, state: State, grads: Params, lr: float, critic_lr: float, cfg: Config) -> None:
     rates = {name: critic_lr if name.startswith(CRITIC) else lr for name in state.params}
+    rates |= {name: token_rate(rows, lr) for name, rows in state.params.items() if TOKEN_ROWS in name}
     state.optimizer = optimizer.update(state.params, grads, state.optimizer, rates, state.updates, cfg)
     state.updates += 1
     if state.updates % SCALE_GROWS_EVERY == 0:

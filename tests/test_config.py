@@ -102,7 +102,7 @@ def test_every_recipe_takes_a_step_on_the_last_ones_model():
         recipe = yaml.safe_load(path.read_text())
         shrunk = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
         flags = f'--shape "{recipe["shape"] | shrunk}"' if "shape" in recipe else "--model tiny" * ("out" not in recipe)
-        last = fit("--config", path, flags, "--steps 1 --max-new-tokens 4 --out", recipe.get("out", "out"))[-1]
+        last = fit("--config", path, flags, "--steps 1 --max-new-tokens 4 --out", recipe.get("out", path.stem))[-1]
         assert last["step"] == 1 and last["updates"] > 0, path
 
 

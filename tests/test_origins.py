@@ -18,8 +18,11 @@ from torch.testing import assert_close
 
 import train
 from nanorl.chat import scored_sample
+from nanorl.config import Config
 from nanorl.errors import UserError
 from nanorl.hf import open_source, read_weights
+from nanorl.lora import TOKEN_ROWS
+from nanorl.optim import ADAMW, new_state, update_
 
 CHAT_IDS = [1, 2, 259, 260, *IDS[:40]]
 close = partial(assert_close, atol=1e-4, rtol=0)
@@ -83,7 +86,17 @@ def test_a_base_that_changes_during_a_run_is_not_merged_into_the_export(monkeypa
         read_weights(open_source("out/checkpoints/step-000003"))
 
 
-@pytest.mark.parametrize("algo, flags", [("sft", ""), ("ppo", ""), ("sft", "--lora-rank 2"), ("ppo", "--lora-rank 2"), ("reward", ""), ("reward", "--lora-rank 2")])  # fmt: skip
+@pytest.mark.parametrize(
+    "algo, flags",
+    [
+        ("sft", ""),
+        ("ppo", ""),
+        ("sft", "--lora-rank 2"),
+        ("ppo", "--lora-rank 2"),
+        ("reward", ""),
+        ("reward", "--lora-rank 2"),
+    ],
+)
 @pytest.mark.parametrize("start", ["tiny", "base"])
 def test_a_stopped_run_gives_the_weights_that_it_would_export(algo, flags, start, monkeypatch):
     hf_model("base", "llama", eos_token_id=0)
@@ -136,7 +149,10 @@ def test_pefts_adapter_is_applied_alone_or_beside_its_base(options, tied, hub):
     close(their_logits("out/model", CHAT_IDS), expected)
 
 
-@pytest.mark.parametrize("change", [dict(use_dora=True), dict(init_lora_weights="pissa"), dict(peft_type="IA3"), dict(base_model_name_or_path=None)])  # fmt: skip
+@pytest.mark.parametrize(
+    "change",
+    [dict(use_dora=True), dict(init_lora_weights="pissa"), dict(peft_type="IA3"), dict(base_model_name_or_path=None)],
+)
 def test_other_adapters_are_refused_by_their_setting(fresh, change):
     fit(job("sft", fresh), "--lora-rank 2 --steps 0")
     path = Path("out/adapter/adapter_config.json")
@@ -165,6 +181,13 @@ def test_a_base_models_markers_train_with_pefts_gradient_and_logits(tied):
     close(gradient(run, state)[1], grads)
 
 
+@pytest.mark.parametrize("size, factor", [(0.001, 1), (0.1, 5)])
+def test_large_embeddings_move_at_a_rate_to_match(size, factor):
+    state = new_state({"lm_head" + TOKEN_ROWS: torch.full((2, 4), size), "other": torch.full((4,), size)})
+    update_(ADAMW, state, {name: -torch.ones_like(t) for name, t in state.params.items()}, 1e-3, 0, Config())
+    assert [float(t.mean()) - size for t in state.params.values()] == pytest.approx([factor * 1e-3, 1e-3], rel=1e-3)
+
+
 def test_only_chats_on_a_model_that_has_seen_none_train_markers(fresh):
     fit(job("pretrain", "tiny"), "--out pretrained")
     runs = [("sft", "pretrained"), ("grpo", "pretrained"), ("pretrain", "pretrained"), ("sft", fresh)]
@@ -174,14 +197,19 @@ def test_only_chats_on_a_model_that_has_seen_none_train_markers(fresh):
 def test_a_reward_model_that_pads_with_its_end_of_turn_scores_a_batch():
     _, folder = hf_model("model", "llama", pad_token_id=None)
     (folder / "tokenizer_config.json").write_text(json.dumps(dict(eos_token="<|im_end|>", pad_token="<|im_end|>")))
-    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role + m.content }}<|im_end|>{% endfor %}{{ 'assistant' if add_generation_prompt }}")  # fmt: skip
+    turns = "{% for m in messages %}{{ m.role + m.content }}<|im_end|>{% endfor %}"
+    (folder / "chat_template.jinja").write_text(turns + "{{ 'assistant' if add_generation_prompt }}")
     chats, flags = [chat("1+1", "2"), chat("1+1", "no, 3")], job("reward", folder)
     write_rows("sums.jsonl", [dict(zip(["chosen", "rejected"], chats))])
     fit(flags, "--lr 1e-2")
     tokenizer = transformers.AutoTokenizer.from_pretrained("out/model")
     batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")
     chosen, rejected = transformers.AutoModelForSequenceClassification.from_pretrained("out/model")(**batch).logits
-    loss = fit(job("reward", "out"), "--steps 0 --out again --eval-data", write_rows("a.jsonl", [dict(zip(["chosen", "rejected"], chats))]))[0]["eval/loss"]  # fmt: skip
+    loss = fit(
+        job("reward", "out"),
+        "--steps 0 --out again --eval-data",
+        write_rows("a.jsonl", [dict(zip(["chosen", "rejected"], chats))]),
+    )[0]["eval/loss"]
     assert loss == pytest.approx(-torch.nn.functional.logsigmoid(chosen - rejected).item(), abs=1e-5)
     assert scored_sample(open_source("out").tokenizer, chats[0]).ids[-2] == 2
 

@@ -35,20 +35,62 @@ VERL = {"data_source": "m", "prompt": [ASKED], "reward_model": {"ground_truth": 
 # A name, its container, a row, --columns, the plain row that it equals, and the keys that go unused.
 DATA_SETS = [
     ("GSM8K", "parquet", {"question": "Q", "answer": "A"}, None, CHAT, ""),
-    ("MATH", "parquet", dict(problem="Q", level="1", solution="A"), dict(question="problem", answer="solution"), CHAT, "level"),
+    (
+        "MATH",
+        "parquet",
+        dict(problem="Q", level="1", solution="A"),
+        dict(question="problem", answer="solution"),
+        CHAT,
+        "level",
+    ),
     ("Alpaca", "parquet", dict(instruction="Q", input="", output="A", text="Q A"), None, CHAT, "text"),
-    ("Dolly", "jsonl", dict(instruction="Q", context="C", response="A", category="qa"), dict(input="context", output="response"), {"messages": chat("Q\n\nC", "A")}, "category"),
+    (
+        "Dolly",
+        "jsonl",
+        dict(instruction="Q", context="C", response="A", category="qa"),
+        dict(input="context", output="response"),
+        {"messages": chat("Q\n\nC", "A")},
+        "category",
+    ),
     ("ShareGPT", "json", {"id": "1", "conversations": SHAREGPT}, None, CHAT, "id"),
     ("UltraChat", "parquet", {"prompt": "Q", "prompt_id": "1", "messages": QA}, None, CHAT, "prompt prompt_id"),
-    ("UltraFeedback", "parquet", dict(prompt="Q", chosen=QA, rejected=chat("Q", "B"), messages=QA, score_chosen=8.5), None, PAIR, "messages prompt score_chosen"),
+    (
+        "UltraFeedback",
+        "parquet",
+        dict(prompt="Q", chosen=QA, rejected=chat("Q", "B"), messages=QA, score_chosen=8.5),
+        None,
+        PAIR,
+        "messages prompt score_chosen",
+    ),
     ("hh-rlhf", "jsonl.gz", {"chosen": HH + "A", "rejected": HH + "B"}, None, PAIR | {"prompt": TWO_TURNS[:3]}, ""),
-    ("Orca", "jsonl", dict(system="S", question="Q", chosen="A", rejected="B"), None, PAIR | {"prompt": [{"role": "system", "content": "S"}, ASKED]}, ""),
-    ("DAPO-Math", "parquet", VERL, dict(answer="reward_model.ground_truth"), {"prompt": "Q"}, "data_source reward_model"),
+    (
+        "Orca",
+        "jsonl",
+        dict(system="S", question="Q", chosen="A", rejected="B"),
+        None,
+        PAIR | {"prompt": [{"role": "system", "content": "S"}, ASKED]},
+        "",
+    ),
+    (
+        "DAPO-Math",
+        "parquet",
+        VERL,
+        dict(answer="reward_model.ground_truth"),
+        {"prompt": "Q"},
+        "data_source reward_model",
+    ),
     ("TinyStories", "parquet", TEXT, None, TEXT, ""),
     ("FineWeb", "parquet", dict(text="T", id="1", language_score=0.9), None, TEXT, "id language_score"),
-    ("minimind", "jsonl", {"conversations": [m | dict(reasoning_content="", tools="", tool_calls="") for m in QA]}, None, CHAT, ""),
+    (
+        "minimind",
+        "jsonl",
+        {"conversations": [m | dict(reasoning_content="", tools="", tool_calls="") for m in QA]},
+        None,
+        CHAT,
+        "",
+    ),
     ("minimind's pairs", "jsonl", {"chosen": QA, "rejected": chat("Q", "B")}, None, PAIR, ""),
-]  # fmt: skip
+]
 
 
 def save(name, rows):
@@ -184,7 +226,11 @@ def call(arguments):
     [
         ({"prompt": TWO_TURNS[:3], "completion": "A"}, ["A"], "only context"),
         ({"messages": [ASKED, ANSWERED | {"loss": False}, *QA]}, ["A"], "only context"),
-        ({"messages": [ASKED | {"weight": 0}, ANSWERED | {"weight": 0}, ASKED, ANSWERED | {"weight": 1}]}, ["A"], "only context"),
+        (
+            {"messages": [ASKED | {"weight": 0}, ANSWERED | {"weight": 0}, ASKED, ANSWERED | {"weight": 1}]},
+            ["A"],
+            "only context",
+        ),
         ({"messages": [ASKED, ANSWERED | {"train": False}]}, ["A"], '"train" of an assistant message is not used'),
         ({"messages": [ASKED, ANSWERED | {"loss": "false"}]}, ["A"], 'leaves out "loss" of an assistant'),
         ({"messages": [ASKED | {"loss": True}, ANSWERED]}, ["A"], '"loss" of a user message is not used'),
@@ -205,7 +251,7 @@ def call(arguments):
         ({"chosen": HH + "A\n\nAssistant: C", "rejected": HH + "A"}, ["A\n\nAssistant: C", "A"], ""),
         ({"messages": chat("Q", "X"), "chosen": "A", "rejected": "B"}, ["A", "B"], "no part of the prompt"),
     ],
-)  # fmt: skip
+)
 def test_what_trains_and_what_is_said(row, answers, remark, capsys):
     assert learned(row, encode_pair if "chosen" in row else encode_chat) == answers
     said = capsys.readouterr().out
@@ -219,9 +265,12 @@ def test_what_trains_and_what_is_said(row, answers, remark, capsys):
         ({"prompt": TWO_TURNS[:3], "completion": ""}, "1 row dropped, since the answer is empty"),
         ({"messages": [ASKED, ANSWERED | {"weight": 0.5}]}, 'line 1: .*"weight" must be 0 or 1'),
         (CHAT | {"chat_template_kwargs": [1]}, 'line 1: "chat_template_kwargs" must be an object'),
-        *[({"messages": [ASKED, ANSWERED | {"tool_calls": bad}]}, "line 1: tool_calls") for bad in (1, True, "1", [1], {"a": 1})],
+        *[
+            ({"messages": [ASKED, ANSWERED | {"tool_calls": bad}]}, "line 1: tool_calls")
+            for bad in (1, True, "1", [1], {"a": 1})
+        ],
     ],
-)  # fmt: skip
+)
 def test_what_cannot_train(row, cause):
     with pytest.raises(UserError, match=cause):
         examples(row)
@@ -306,7 +355,8 @@ print("got", len(fit(model=sys.argv[1], data="us/sums", eval_data="us/sums:test"
         first = hub.push("us/sums", "sums")
         save("sums/other.parquet", [{"question": "newer", "answer": "1"}])
         hub.push("us/sums", "sums")
-        specs = f"us/sums us/sums:test us/sums:main:test us/sums:hard us/sums@{first}:hard us/table us/sums:main:dev us/none"
+        specs = f"us/sums us/sums:test us/sums:main:test us/sums:hard us/sums@{first}:hard"
+        specs += " us/table us/sums:main:dev us/none"
         env = os.environ | dict(HF_ENDPOINT=hub.url, HF_HOME=os.path.abspath("hf"), PYTHONPATH=str(ROOT))
         env |= dict(HF_UPDATE_DOWNLOAD_COUNTS="0", NO_PROXY="127.0.0.1")
         done = subprocess.run(
