@@ -60,7 +60,7 @@ def contents_digest(path: str) -> str:
 
 
 def utf8(text: str) -> str:
-    require(not re.search("[\0\ud800-\udfff]", text), "not UTF-8 text; save the file as UTF-8")
+    require(not re.search("[\0\ud800-\udfff]", text), "not UTF-8 text, or it holds a NUL; save the file as UTF-8")
     return text
 
 
@@ -113,7 +113,10 @@ def text_rows(path: str, file: TextIO) -> Values:
 def table_rows(path: str, file: TextIO) -> Values:
     """The first line names the columns. Every value is text."""
     csv.field_size_limit(MAX_ROW)
-    reader, names = csv.reader(file, delimiter="\t" if format_of(path) == ".tsv" else ",", strict=True), list[str]()
+    delimiter, names = "\t" if format_of(path) == ".tsv" else ",", list[str]()
+    spaced = ", " in file.readline(MAX_ROW)  # the header shows whether a space after a comma is part of the value
+    file.seek(0)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         with blame(where := f"{path}, line {reader.line_num + 1}", csv.Error):
             if (cells := next(reader, None)) is None:

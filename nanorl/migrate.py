@@ -26,10 +26,14 @@ READ_DIFFERENTLY = [
 def check_reading(run: Run, checkpoint: Path) -> None:
     """The run cannot go on exactly if its data gives other tokens now."""
     remarks = [(text, count) for shard in run.data.shards for text, count in shard.info["counts"].items()]
-    changes = [f"{count:,} {text}" for text, count in remarks if re.search("|".join(READ_DIFFERENTLY), text)]
+    changes = [
+        f"{count:,} {'row' if count == 1 else 'rows'} {text}"
+        for text, count in remarks
+        if re.search("|".join(READ_DIFFERENTLY), text)
+    ]
     require(
         not changes,
-        f"{run.cfg.out} was started by an earlier release, which read these rows wrongly: {'; '.join(changes)}. "
+        f"{run.cfg.out} was started by an earlier release, which read its data wrongly: {'; '.join(changes)}. "
         f"To go on from its weights with the rows read rightly, give --model {shlex.quote(str(checkpoint))} and a "
         "new --out. To end the run as it began, use that release",
     )

@@ -145,8 +145,8 @@ def test_arrows_other_types():
     assert next(read_rows("a.parquet"))[1] == dict(a=0.1, b="2.50", c="2024-01-02", d={"bytes": 1})
 
 
-def test_a_csv_as_excel_saves_it():
-    Path("a.csv").write_bytes('\ufeffquestion, answer,,\r\n\r\n"Q\r\né",A,,\r\n,,,\r\n'.encode())
+def test_a_csv_as_excel_saves_it_or_as_people_type_it():
+    Path("a.csv").write_bytes('\ufeffquestion, answer,,\r\n\r\n"Q\r\né", "A",,\r\n,,,\r\n'.encode())
     assert load("a.csv") == load(write_rows("b.jsonl", [{"messages": chat("Q\né", "A")}]))
 
 

@@ -1,4 +1,7 @@
-"""Time and memory of the token cache: python tests/bench/token_cache.py ROWS.jsonl MEGABYTES. The rows are repeated."""
+"""Time and memory of the token cache: python tests/bench/token_cache.py ROWS.jsonl MEGABYTES [parquet]
+
+The rows are repeated. As Parquet they are one row group with no dictionary, which is the hardest case for memory.
+"""
 
 import os
 import subprocess
@@ -6,6 +9,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+TO_PARQUET = """import sys, pyarrow.json, pyarrow.parquet
+table = pyarrow.json.read_json(sys.argv[1])
+pyarrow.parquet.write_table(table, sys.argv[2], row_group_size=len(table), use_dictionary=False)"""
 
 
 def dry_run(path):
@@ -24,4 +31,8 @@ if __name__ == "__main__":
         small.write_bytes(rows.splitlines()[0])
         with large.open("wb") as file:
             file.writelines(rows for _ in range(round(float(sys.argv[2]) * 1e6 / len(rows))))
+        if sys.argv[3:] == ["parquet"]:  # in a process of its own, since a child starts with its parent's peak
+            subprocess.run(
+                [sys.executable, "-c", TO_PARQUET, large, large := large.with_suffix(".parquet")], check=True
+            )
         print(f"{sys.argv[2]} MB: first {dry_run(large)}; again {dry_run(large)}; one row {dry_run(small)}")
