@@ -81,7 +81,7 @@ def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, cu
         before = identity or identify(path, cfg, custom)
         counts = write_shard(new, path, function, tokenizer, cfg.max_len, cfg)
         require(identify(path, cfg, custom) == before, f"{path} or its encoder changed while it was being encoded")
-        write_json(new / "info.json", {"identity": before, "counts": counts})
+        write_json(new / "info.json", {"identity": before, "contents": contents_digest(path), "counts": counts})
 
     build_once(folder, build)
 

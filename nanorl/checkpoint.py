@@ -26,13 +26,14 @@ from nanorl.distributed import gather, on_first_rank, rank, together
 from nanorl.errors import EXPECTED, UserError, blame, require
 from nanorl.files import publish, read_json, sync, write_json
 from nanorl.hf import write_model
+from nanorl.inputs import has_chats
 from nanorl.lora import merge, with_token_rows
 from nanorl.migrate import check_reading
 from nanorl.optim import State, split_critic
 from nanorl.origins import checkpoints, exported_step, step_of
 from nanorl.report import LOGS, how_to_resume, say
 from nanorl.rounding import rounded
-from nanorl.run import Run, has_chats
+from nanorl.run import Run
 from nanorl.signals import on_signal
 from nanorl.tokenizer import write_tokenizer
 from nanorl.trees import nodes, outline, rebuild, tensors_of

@@ -17,12 +17,12 @@ from nanorl.errors import one_line_errors, require
 from nanorl.evaluate import score_answers
 from nanorl.families import is_classifier
 from nanorl.hf import open_source, read_weights
+from nanorl.inputs import with_chat_flags
 from nanorl.model import Model
 from nanorl.origins import last_saved
 from nanorl.report import printable, say, summary
 from nanorl.rewards import load_rewards
 from nanorl.rollout import Sampler, generate_tokens
-from nanorl.run import with_chat_flags
 from nanorl.tokenizer import Tokenizer
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,13 @@ from nanorl.algorithm import Algorithm, check_flags, check_sampling, ignored_fla
 from nanorl.cache import read_example
 from nanorl.compute import Compute, choose_compute, frozen, jit, keep_freed_memory
 from nanorl.config import Config
-from nanorl.data import Dataset, open_dataset, split_off, steps_per_epoch
+from nanorl.data import Dataset, steps_per_epoch
 from nanorl.distributed import all_sum, gather, world_size
-from nanorl.encoders import encode_prompt, is_prompt
-from nanorl.errors import blame, require
-from nanorl.families import is_classifier
+from nanorl.encoders import is_prompt
+from nanorl.errors import require
 from nanorl.forward import Outputs, detached, forward, sampled_logprobs
-from nanorl.hf import Source, end_ids, fingerprint, fresh_source, open_source, read_weights
+from nanorl.hf import Source, fingerprint, read_weights
+from nanorl.inputs import has_chats, open_data, open_models, unknown_markers
 from nanorl.lora import merge, new_adapter, new_token_rows, with_token_rows
 from nanorl.model import EMBEDDING, Model, Params
 from nanorl.optim import CRITIC, State, new_state, split_critic
@@ -32,9 +31,7 @@ from nanorl.rewards import Reward, load_rewards
 from nanorl.rollout import Engine, Sampler, torch_rollout
 from nanorl.rounding import round_stochastically, rounded
 from nanorl.servers import check_server, mismatch, server_rollout
-from nanorl.tasks import task_files
-from nanorl.templates import THINK
-from nanorl.tokenizer import Tokenizer, decode, qwen2_would_differ, with_template
+from nanorl.tokenizer import decode
 
 
 @dataclass(frozen=True)
@@ -128,72 +125,6 @@ def with_server_check(prepare: Callable, run: Run, params: Params, examples: lis
     return updates, metrics | means
 
 
-def with_chat_flags(source: Source, cfg: Config) -> Source:
-    """`source`, whose tokenizer follows --chat-template, --template-args and --special-tokens."""
-    tokenizer = replace(source.tokenizer, args=cfg.template_args or {}, parse_special=cfg.special_tokens)
-    if cfg.chat_template:
-        with blame(cfg.chat_template, UnicodeError):
-            tokenizer = with_template(tokenizer, Path(cfg.chat_template).read_text("utf-8-sig"))
-            require("messages" in tokenizer.template, "a chat template must read `messages`")
-    return replace(source, tokenizer=tokenizer)
-
-
-def open_models(cfg: Config, algo: Algorithm, origins: Origins | None = None) -> tuple[Source, Source | None]:
-    """The policy and the teacher, without their weights."""
-    fresh = cfg.model == "tiny"
-    source = fresh_source(cfg.shape or {}, cfg.tokenizer, origins) if fresh else open_source(cfg.model, origins)
-    source, teacher = with_chat_flags(source, cfg), open_source(cfg.teacher, origins) if cfg.teacher else None
-    require(algo.classifier or not is_classifier(source.config), f"{cfg.model} is not a language model")
-    if teacher:
-        require(not is_classifier(teacher.config), f"{cfg.teacher} is not a language model")
-        ours, theirs = (model.tokenizer.backend.get_vocab().items() for model in (source, teacher))
-        require(ours == theirs, f"--teacher {cfg.teacher} has other tokens, such as {sorted(ours ^ theirs)[:2]}")
-    if source.tokenizer.note:
-        say(source.tokenizer.note)
-    if source.config["model_type"] == "qwen2" and qwen2_would_differ(source.tokenizer):
-        say("warning: transformers 5 splits text by Qwen's rules for any qwen2 model, so its AutoTokenizer gives")
-        say("  other ids than this tokenizer does. Open the export's tokenizer with PreTrainedTokenizerFast.")
-    if source.arch.experts_per_token == 1 and source.arch.renormalise:
-        say("warning: with one expert a token, norm_topk_prob cuts the router off from the language loss.")
-    return source, teacher
-
-
-def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer) -> tuple[Dataset, Dataset | None, Dataset | None]:
-    """The training data, the held-out data and the held-out questions."""
-    files, held_files = cfg.data, cfg.eval_data
-    if not files:
-        train, held = task_files(cfg.cache_dir)
-        files, held_files = (train,), held_files or (held,)
-    data, held_out, questions = open_dataset(files, algo.encode, tokenizer, cfg, cfg.tokenize_fn), None, None
-    if held_files and not algo.rewards:
-        held_out = open_dataset(held_files, algo.encode, tokenizer, cfg, cfg.tokenize_fn)
-    if held_files and cfg.reward and not algo.classifier:
-        # --max-len may be a pretraining window, far shorter than the prompts.
-        questions = open_dataset(held_files, encode_prompt, tokenizer, replace(cfg, max_len=max(cfg.max_len, 1024)))
-    if cfg.eval_share and not held_files:
-        data, last = split_off(data, cfg.eval_share)
-        held_out, questions = (None, last) if algo.rewards else (last, None)
-        say(f"The last {len(last.lengths):,} examples are held out.")
-    trained = [shard.info["identity"] for shard in data.shards]
-    for path, shard in zip(held_files, (held_out or questions or data).shards):
-        if shard.info["identity"] in trained:
-            say(f"warning: {path} is --eval-data, but the same rows are trained on, so it is not held out.")
-    return data, held_out, questions
-
-
-def has_chats(algo: Algorithm, data: Dataset, tokenizer: Tokenizer) -> bool:
-    return algo.samples or tokenizer.stops[0] in read_example(data.shards[0], 0)[0][0].ids
-
-
-def unknown_markers(source: Source) -> tuple[int, ...]:
-    """The chat template's tokens, if this is a base model: one whose own end tokens lack the end of a turn."""
-    tokenizer, own = source.tokenizer, end_ids(source.config)
-    if not own or tokenizer.stops[0] in (*own, tokenizer.eos):
-        return ()
-    added = tokenizer.backend.get_added_tokens_decoder()
-    return tuple(sorted(id for id, token in added.items() if token.content in tokenizer.template + "".join(THINK)))
-
-
 def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
     """All of a run but the policy's and the teacher's weights, which a dry run does without."""
     check_flags(cfg, algo)
@@ -280,6 +211,6 @@ def load_weights(run: Run) -> tuple[Run, State]:
     where = f"{world_size()} x {run.compute.layout.device.type}, {dtype}" + ", compiled" * run.compute.compiled
     if run.token_ids:
         tokens = " ".join(decode(run.source.tokenizer, [id]) for id in run.token_ids)
-        say(f"This is a base model, so the embeddings of {tokens} train beside the adapter.")
+        say(f"The model's config is a base model's, so the embeddings of {tokens} train beside the adapter.")
     say(f"Training {count:,} parameters on {where}, in {cfg.out}.")
     return replace(run, identity=identity), state

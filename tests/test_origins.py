@@ -23,6 +23,7 @@ from nanorl.errors import UserError
 from nanorl.hf import open_source, read_weights
 from nanorl.lora import TOKEN_ROWS
 from nanorl.optim import ADAMW, new_state, update_
+from nanorl.run import merged_policy
 
 CHAT_IDS = [1, 2, 259, 260, *IDS[:40]]
 close = partial(assert_close, atol=1e-4, rtol=0)
@@ -186,6 +187,16 @@ def test_large_embeddings_move_at_a_rate_to_match(size, factor):
     state = new_state({"lm_head" + TOKEN_ROWS: torch.full((2, 4), size), "other": torch.full((4,), size)})
     update_(ADAMW, state, {name: -torch.ones_like(t) for name, t in state.params.items()}, 1e-3, 0, Config())
     assert [float(t.mean()) - size for t in state.params.values()] == pytest.approx([factor * 1e-3, 1e-3], rel=1e-3)
+
+
+def test_the_sampler_and_a_server_get_the_markers_rows_in_bf16():
+    flags = job("grpo", hf_model("model", "llama", eos_token_id=0)[1]), "--lora-rank 2 --dtype bf16"
+    run, state = setup(*flags)
+    nudge_(state.params, 0.3)
+    assert gradient(run, state)[0]["rollout_gap"] < 0.05
+    pushed, rows = merged_policy(run, state.params).params, state.params["lm_head" + TOKEN_ROWS]
+    assert pushed.keys() == run.base.keys()
+    assert_close(pushed["lm_head.weight"][list(run.token_ids)].float(), rows, atol=0, rtol=1e-2)
 
 
 def test_only_chats_on_a_model_that_has_seen_none_train_markers(fresh):

@@ -312,8 +312,11 @@ def test_a_repeated_list_adds_up_and_replaces_the_files():
     assert (cfg.data, cfg.reward, cfg.lora_targets) == (("a", "b"), ("number", "style", "x.py:f"), ("q",))
 
 
-def test_training_rows_are_not_called_held_out_whatever_the_files_name(fresh, capsys):
-    setup("--model", fresh, "--data", write_rows("a.jsonl", [CHAT]), "--eval-data", write_rows("b.jsonl", [CHAT]))
+@pytest.mark.parametrize("flags", ["", "--algo grpo --reward style --max-len 99"])
+def test_training_rows_are_not_called_held_out_whatever_the_files_name(fresh, flags, capsys):
+    setup(
+        flags, "--model", fresh, "--data", write_rows("a.jsonl", [CHAT]), "--eval-data", write_rows("b.jsonl", [CHAT])
+    )
     assert "b.jsonl is --eval-data, but the same rows are trained on" in capsys.readouterr().out
 
 

@@ -43,6 +43,7 @@ def test_in_bf16_every_rank_rounds_its_weights_alike(fresh):
         assert_close(load_file(f"out/rank-{rank}.safetensors"), weights("out"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_two_ranks_continues_with_the_same_batches_on_one_or_three(fresh):
     flags = f"{job('sft', fresh)} --steps 8 --save-every 4"  # resumes in mid-epoch, and goes on into the next
     launch(flags, "--out whole", ranks=2)
