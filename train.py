@@ -27,13 +27,14 @@ from nanorl.distributed import all_reduce_, all_sum, gather
 from nanorl.encoders import encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
 from nanorl.errors import one_line_errors, require
 from nanorl.evaluate import held_out_metrics
-from nanorl.experience import as_groups, minibatches, moments, sample_replies, score_replies, with_logprobs
+from nanorl.experience import as_groups, minibatches, moments, sample_episodes, score_episodes, with_logprobs
+from nanorl.export import keep_best
 from nanorl.forward import Outputs, detached, forward, labels_of, logits_of, over_chunks, scores, target_logprobs
 from nanorl.launch import Result, call, launch
 from nanorl.losses import bradley_terry_loss, cispo_loss, clipped_loss, kl_estimate, sampler_weight, value_loss
 from nanorl.model import Model, Params, head
 from nanorl.optim import State, l2_norm, leaves_into, update_, views
-from nanorl.packing import Batch, Updates, by_position, distinct, pack, pair_sums, per_pair, per_token, with_extra
+from nanorl.packing import Batch, Updates, distinct, in_a_row, pack, pair_sums, per_pair, per_token, places, with_extra
 from nanorl.report import over_updates, reporter
 from nanorl.run import Run, critic, infer, loss_denominator, policy, policy_logprobs, total_weight, working_copy_
 from nanorl.signals import deferred_signals
@@ -78,39 +79,39 @@ def ranking_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
     return {"loss": bradley_terry_loss(chosen - rejected), "accuracy": chosen > rejected}
 
 
-# ── Reinforcement learning: GRPO and PPO. P prompts get G replies each. ──
+# ── Reinforcement learning: GRPO and PPO. P prompts get G episodes each: replies, or with --env several turns. ──
 
 
 def prepare_grpo(
     run: Run, params: Params, examples: list[Example], step: int, advantages_of: Callable = grpo_advantages
 ) -> tuple[Updates, dict]:
-    """Every token of a reply gets one advantage: how far the reply beat the others to the same prompt."""
-    replies = sample_replies(run, params, examples, step)
-    rewards, metrics = score_replies(run, examples, replies)  # [P,G]
+    """Every sampled token of an episode gets one advantage: how far the episode beat the others from its prompt."""
+    episodes = sample_episodes(run, params, examples, step)
+    rewards, metrics = score_episodes(run, examples, episodes)  # [P,G]
     advantages = advantages_of(rewards)  # [P,G]
-    groups = as_groups(examples, replies, advantage=advantages)
+    groups = as_groups(examples, episodes, advantage=advantages)
     idle = [run.cfg.beta == 0 and not group.any() for group in advantages]
     updates = with_logprobs(run, params, minibatches(run, examples, groups, idle))
     return updates * run.cfg.passes, metrics
 
 
 def token_advantages(run: Run, value_model: Model, batch: Batch) -> Terms:
-    """The reward falls on a reply's last token, and GAE and the critic's values share it out over the rest. [N] each"""
+    """The reward falls on an episode's last token, and GAE and the critic share it out over the rest. [N] each"""
     values = scores(forward(value_model, run.compute, batch))
     scored = per_token(batch) * batch.extra["reward"].isfinite()
-    mask = by_position(scored, batch)[None]  # [1,T], with a 0 after each reply
+    mask = in_a_row(scored, batch)  # with a 0 after each episode
     last = mask > mask.roll(-1)
-    rewards = by_position(batch.extra["reward"].nan_to_num(), batch)[None] * last
-    advantages, returns = gae(rewards, by_position(values, batch)[None], mask)
-    advantages, returns = (row[0, batch.index] * scored for row in (advantages, returns))
+    rewards = in_a_row(batch.extra["reward"].nan_to_num(), batch) * last
+    advantages, returns = gae(rewards, in_a_row(values, batch), mask)
+    advantages, returns = (row[0, places(batch)] * scored for row in (advantages, returns))
     return {"advantage": advantages, "value": values, "return": returns, "scored": scored}
 
 
 def prepare_ppo(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
     """Each token has an advantage of its own. They are whitened over all ranks."""
-    replies = sample_replies(run, params, examples, step)
-    rewards, metrics = score_replies(run, examples, replies)
-    updates = with_logprobs(run, params, minibatches(run, examples, as_groups(examples, replies, reward=rewards)))
+    episodes = sample_episodes(run, params, examples, step)
+    rewards, metrics = score_episodes(run, examples, episodes)
+    updates = with_logprobs(run, params, minibatches(run, examples, as_groups(examples, episodes, reward=rewards)))
     updates = with_extra(updates, lambda batch: token_advantages(run, critic(run, params), batch))
     mean, variance = moments(updates, "advantage")
     _, of_returns = moments(updates, "return")
@@ -173,9 +174,9 @@ def prepare_distill(run: Run, params: Params, examples: list[Example], step: int
 
 def prepare_on_policy(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
     """The student samples, and the teacher scores. Agarwal et al. 2023, arXiv:2306.13649."""
-    replies = sample_replies(run, params, examples, step)
-    _, metrics = score_replies(run, examples, replies)
-    updates = with_logprobs(run, params, minibatches(run, examples, as_groups(examples, replies)))
+    episodes = sample_episodes(run, params, examples, step)
+    _, metrics = score_episodes(run, examples, episodes)
+    updates = with_logprobs(run, params, minibatches(run, examples, as_groups(examples, episodes)))
     return with_teacher(run, updates) * run.cfg.passes, metrics
 
 
@@ -324,6 +325,7 @@ def train(run: Run, state: State) -> int:
     with reporter(cfg, state, run.steps) as report:
         if state.step == 0 and (metrics := evaluate(run, state)):
             report(metrics)
+            keep_best(run, state, metrics)
         with deferred_signals() as signals:
             while state.step < run.steps and not caught:
                 metrics = rescued(step_, run, state, flat)
@@ -331,6 +333,7 @@ def train(run: Run, state: State) -> int:
                 if last or cfg.eval_every and state.step % cfg.eval_every == 0:
                     metrics |= evaluate(run, state)
                 report(metrics)
+                keep_best(run, state, metrics)
                 require(state.bad_steps < 5, "5 steps in a row had no finite gradient; lower --lr or change --dtype")
                 caught = max(gather(max(signals, default=0)))
                 if last or caught or save_is_due(cfg, state.step, saved):

@@ -10,6 +10,7 @@ from nanorl.encoders import Encoder
 from nanorl.errors import require
 from nanorl.optim import ADAMW, Optimizer
 from nanorl.packing import Batch, per_token
+from nanorl.rewards import BUILT_IN, CHECKERS
 
 
 @dataclass(frozen=True)
@@ -47,21 +48,23 @@ def check_flags(cfg: Config, algo: Algorithm) -> None:
     name = f"--algo {cfg.algo}"
     require(cfg.teacher or not algo.teacher, f"{name} needs --teacher")
     require(algo.teacher or not cfg.teacher, f"{name} does not use --teacher")
-    require(cfg.reward or not algo.rewards, f"{name} on your own data needs --reward")
+    require(cfg.reward or cfg.env or not algo.rewards, f"{name} on your own data needs --reward or --env")
     scored = algo.rewards or cfg.eval_data or not cfg.data
     require(scored or not cfg.reward, f"{name} uses --reward only with --eval-data")
+    require(not cfg.env or not algo.classifier, f"{name} writes no text, so it does not use --env")
     require(cfg.group_size > 1 or algo.critic or not algo.rewards, f"{name} needs a --group-size of 2 or more")
     own_tokens = algo.samples or algo.rewards or algo.classifier
     require(not cfg.tokenize_fn or not own_tokens, f"{name} cannot use --tokenize-fn")
 
 
-def check_sampling(cfg: Config, algo: Algorithm) -> None:
-    """The checks that wait for the data, which may show that the algorithm samples."""
+def check_sampling(cfg: Config, algo: Algorithm, tools: bool = False) -> None:
+    """The checks that wait for the data, which may show that the algorithm samples. --env may offer `tools`."""
     name = f"--algo {cfg.algo}"
     if algo.samples:
         require(cfg.temperature > 0, f"{name} samples its replies, so --temperature must be above 0")
     else:
         require(cfg.rollout == "torch", f"{name} samples nothing, so it does not use --rollout")
+        require(cfg.eval_data or not cfg.data or not cfg.env or tools, f"{name} uses --env only with --eval-data")
         require(cfg.beta > 0 or not algo.reference, f"{name} needs a --beta above 0")
 
 
@@ -74,8 +77,12 @@ def ignored_flags(cfg: Config, algo: Algorithm, experts: bool, chats: bool) -> l
         "cispo_cap": algo.rewards and cfg.loss == "cispo",
         "alpha kd_temperature": algo.teacher,
         "critic_lr": algo.critic,
-        "group_size temperature top_k top_p passes minibatches max_drift": algo.samples,
-        "max_new_tokens decode_rows": algo.samples or cfg.reward,
+        "group_size passes minibatches max_drift": algo.samples,
+        "temperature top_k top_p": algo.samples or cfg.eval_samples,
+        "max_new_tokens decode_rows": algo.samples or cfg.reward or cfg.env,
+        "reward_workers": cfg.env or any(":" in spec for spec in cfg.reward),
+        "reward_clip": any(":" not in spec and spec not in (*BUILT_IN, *CHECKERS) for spec in cfg.reward),
+        "max_turns": cfg.env,
         "rollout_timeout max_gap": cfg.rollout_url,
         "lora_targets": cfg.lora_rank,
         "balance": experts,

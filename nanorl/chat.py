@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from nanorl.errors import require
+from nanorl.columns import Row
+from nanorl.errors import UserError, blame, require
 from nanorl.losses import IGNORE
 from nanorl.packing import Sample, as_sample
 from nanorl.templates import THINK, remark_on_omissions, show
-from nanorl.tokenizer import Tokenizer
+from nanorl.tokenizer import Tokenizer, for_row
 
 HIDDEN = "\ufdd0"  # a non-character, which stands in for the first character of a quoted marker
 
@@ -70,7 +71,9 @@ def render_hidden(
     """The chat as text, and the same with quoted markers defaced. Nothing in the chat is dropped unseen."""
     calls = any("tool_calls" in message for message in messages)
     require(not calls or "tool_calls" in tokenizer.template, "the model's chat template cannot show tool calls")
-    require(not tools or "tools" in tokenizer.template, "the model's chat template cannot show tools")
+    require(
+        not tools or "tools" in tokenizer.template, "the model's chat template cannot show tools; see --chat-template"
+    )
     text = show(tokenizer, messages, tools, generate, keep_thought)
     remark_on_omissions(tokenizer, messages, tools, generate, keep_thought)
     defaced = deface(tokenizer, messages, tools)
@@ -84,6 +87,25 @@ def chat_ids(
 ) -> np.ndarray:
     """The chat's ids [T]. With `generate`, they are a prompt for the assistant's next turn."""
     return tokenize(tokenizer, *render_hidden(tokenizer, messages, tools, generate))[0]
+
+
+def observation_ids(tokenizer: Tokenizer, row: dict, messages: list[dict]) -> list[int]:
+    """All between the end token of a sampled turn and the next turn's first: `messages`, and the assistant's header.
+
+    They are rendered after a made-up turn, since a template may change a real one: Qwen3's cuts its thought.
+    """
+    tokenizer = for_row(tokenizer, Row(row), parse_special=False)
+    made_up = [{"role": "user", "content": "[question]"}, {"role": "assistant", "content": "[answer]"}]
+    with blame(f"the environment's messages {messages!r:.300}", UnicodeError):
+        text, hidden = render_hidden(tokenizer, made_up + messages, None, generate=True)
+        lost = [remark for remark in tokenizer.remarks if 'leaves out "content"' in remark]
+        require(not lost, f"a turn {', '.join(sorted(lost))}. Use another role, or --chat-template")
+        end = re.search(rf"(?s)\[answer].*?{re.escape(tokenizer.turn_markers[1])}", hidden)
+        if not end:
+            raise UserError("the chat template gives the turn before them no end-of-turn token")
+        ids, ends = tokenize(tokenizer, text, hidden)
+    after = np.searchsorted(ends, end.end()) + 1
+    return ids[after:].tolist()
 
 
 def turn_starts(tokenizer: Tokenizer, messages: list[dict], tools: list | None, hidden: str) -> dict[int, int]:

@@ -1,4 +1,4 @@
-"""The run's folder: claiming it, saving and resuming the state, and exporting the model.
+"""The run's folder: claiming it, and saving and resuming the state.
 
 A checkpoint of format 1 is OUT/checkpoints/step-N/ with state.json and params, mean and square.safetensors.
 What an optimiser holds besides AdamW's two moments is in optimizer.safetensors, which may be absent.
@@ -20,29 +20,34 @@ from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from nanorl.adapters import write_peft
 from nanorl.config import Config, settings
 from nanorl.distributed import gather, on_first_rank, rank, together
 from nanorl.errors import EXPECTED, UserError, blame, require
 from nanorl.files import publish, read_json, sync, write_json
-from nanorl.hf import write_model
-from nanorl.inputs import has_chats
-from nanorl.lora import merge, with_token_rows
 from nanorl.migrate import check_reading
-from nanorl.optim import State, split_critic
+from nanorl.optim import State
 from nanorl.origins import checkpoints, exported_step, step_of
 from nanorl.report import LOGS, how_to_resume, say
-from nanorl.rounding import rounded
 from nanorl.run import Run
 from nanorl.signals import on_signal
-from nanorl.tokenizer import write_tokenizer
 from nanorl.trees import nodes, outline, rebuild, tensors_of
 
 FORMAT = 1
 KEEP = 2
 READING = "--columns, --system, --template-args or --special-tokens"
 HEADER = "# Written by nanorl. To repeat the run, give this file to --config.\n"
-SCRATCH = {".lock", ".config.new", "config.yaml", "checkpoints", "pushed", "wandb", *LOGS}
+SCRATCH = {
+    ".lock",
+    ".config.new",
+    "config.yaml",
+    "checkpoints",
+    "pushed",
+    "best",
+    ".best.new",
+    ".best.old",
+    "wandb",
+    *LOGS,
+}
 
 
 @contextmanager
@@ -229,23 +234,3 @@ def resume_(run: Run, state: State) -> bool:
 
     on_first_rank(write_config)
     return True
-
-
-def export(run: Run, state: State) -> None:
-    """OUT/adapter under LoRA, then OUT/model in the compute type, rounded as it was in training."""
-    cfg, source = run.cfg, run.source
-    out, params = Path(f"{cfg.out}"), {name: tensor.cpu() for name, tensor in split_critic(state.params)[0].items()}
-    if not has_chats(run.algo, run.data, source.tokenizer):
-        source = replace(source, config={"eos_token_id": source.tokenizer.eos} | source.config)  # a base model's mark
-    if cfg.lora_rank:
-        base, origin = {name: tensor.cpu() for name, tensor in run.base.items()}, source.origin
-        if source.base or not origin:  # peft needs the starting model as a plain folder
-            with publish(out / "base") as new:
-                write_model(new, source, base)
-            origin = str((out / "base").absolute())
-        with publish(out / "adapter") as new:
-            write_peft(new, origin, params, cfg.lora_rank, cfg.lora_targets, run.token_ids)
-            write_tokenizer(new, source.tokenizer)
-        params = with_token_rows(merge(base, params), run.token_ids)
-    with publish(out / "model") as new:
-        write_model(new, source, rounded(params, run.compute.dtype), state.step)

@@ -32,8 +32,10 @@ from nanorl import (
     forward,
     hf,
     model,
+    numerals,
     optim,
     packing,
+    rewards,
     rollout,
     rows,
 )
@@ -41,13 +43,16 @@ from nanorl.algorithm import Algorithm
 from nanorl.compute import Compute
 from nanorl.config import Config
 from nanorl.data import Example
+from nanorl.episodes import opening, with_reply
 from nanorl.errors import require
+from nanorl.export import export
 from nanorl.kv_cache import attend_to_cache_, new_slots, prefill_
 from nanorl.losses import IGNORE
 from nanorl.model import Arch, Model, Params, after_attention, layers, qkv, rms_norm, rope_table
 from nanorl.optim import State
 from nanorl.packing import Batch, Group, Updates
 from nanorl.run import Run
+from nanorl.tokenizer import Tokenizer
 
 NEEDS = ("reference", "rewards", "critic", "teacher", "classifier")
 IMPORTED_BY_TRAIN = {
@@ -114,8 +119,13 @@ def moment(name: str) -> property:
 
 
 def collect(run: Run, params: Params, examples: list[Example], step: int) -> tuple[list[Group], Tensor, dict]:
-    replies = experience.sample_replies(run, params, examples, step)
-    return experience.as_groups(examples, replies), *experience.score_replies(run, examples, replies)
+    episodes = experience.sample_episodes(run, params, examples, step)
+    return experience.as_groups(examples, episodes), *experience.score_episodes(run, examples, episodes)
+
+
+def judge(tokenizer: Tokenizer, rewards: dict, examples: list[Example], replies: list[list]) -> list[list[dict]]:
+    episodes = [[with_reply(opening(e), reply, tokenizer) for reply in group] for e, group in zip(examples, replies)]
+    return distributed.together(lambda: experience.reward_records(tokenizer, rewards, examples, episodes))
 
 
 def spread_(name: str, values: Tensor, groups: list[Group]) -> None:
@@ -264,15 +274,16 @@ for record, name, attribute in [
     (Example, "place", property(lambda example: example.index)),
 ]:
     setattr(record, name, attribute)
-vars(checkpoint).update(TREES=("params", "mean", "square"))
+vars(checkpoint).update(TREES=("params", "mean", "square"), export=export)
 vars(compute).update(ROW=1024)
 vars(distributed).update(add_up=distributed.all_sum, add_up_=distributed.all_reduce_)
 vars(encoders).update(fit=encoders.truncate)
-vars(experience).update(collect=collect, judge=experience.reward_records, spread_=spread_, whiten_=whiten_)
+vars(experience).update(collect=collect, judge=judge, spread_=spread_, whiten_=whiten_)
 vars(forward).update(Recompute=Recompute)
 vars(hf).update(write_adapter=write_adapter, head_width=families.head_width, count_experts=families.count_experts)
 vars(rows).update({name: vars(formats)[name] for name in "MAX_ROW TOO_LONG unique_keys read_rows read_values".split()})
 vars(rows).update(keys_of=columns.keys_of)
+vars(rewards).update(final_number=numerals.final_number, NUMBER=numerals.NUMBER.pattern)
 vars(model).update(attend=attend, block=block, hidden_states=hidden_states)
 vars(optim).update(adamw_=adamw_)
 vars(packing).update(attention_masks=attention_masks, by_sample=by_sample, by_token=by_token)

@@ -52,6 +52,10 @@ class Job:
     """Steps between checkpoints, or 15 minutes if that is sooner. 0 saves only when the run ends or stops."""
     eval_every: int = 0
     """Steps between evaluations. There is always one before the first step and one after the last."""
+    eval_samples: int = field(default=0, kw_only=True)
+    """Also sample this many answers to each held-out prompt, and log pass@k."""
+    keep_best: str | None = field(default=None, kw_only=True)
+    """Keep OUT/best, the model with the best value of this metric, such as eval/accuracy or eval/loss."""
     wandb: str | None = None
     """Also log to this Weights & Biases project."""
     dry_run: bool = False
@@ -79,7 +83,7 @@ class Data:
     special_tokens: bool = field(default=False, kw_only=True)
     """Special tokens that the data spells out are those tokens, not text."""
     max_len: int = 1024
-    """The longest sample, in tokens. Where replies are sampled, the longest prompt."""
+    """The longest sample, in tokens. Where replies are sampled, the longest context that one may start from."""
     tokenize_fn: str | None = None
     """FILE.py:fn, where fn(row, tokenizer) returns input_ids and labels."""
     cache_dir: str = "~/.cache/nanorl"
@@ -145,11 +149,19 @@ class Rollouts:
     """Sampling replies and learning from them."""
 
     reward: tuple[str, ...] = ()
-    """Any of: task, number, style, a reward model's folder, FILE.py:fn. They add up."""
+    """Any of: task, number, math, style, a reward model's folder, FILE.py:fn. They add up."""
+    reward_clip: float = field(default=3.0, kw_only=True)
+    """A reward model's scores are clamped to ± this. 0 is off."""
+    reward_workers: int | None = field(default=None, kw_only=True)
+    """Calls of a reward or an environment in flight at once. By default 1, or 32 for `async def`."""
+    env: str | None = field(default=None, kw_only=True)
+    """FILE.py:make, where make(row) has step(reply) -> (next messages, reward, done)."""
+    max_turns: int = field(default=8, kw_only=True)
+    """The model's turns in an episode."""
     group_size: int = 6
     """Replies to each prompt."""
     max_new_tokens: int = 256
-    """The longest reply."""
+    """The longest reply, or turn of an episode."""
     temperature: float = 0.8
     top_k: int = 0
     """0 is off."""
@@ -197,7 +209,7 @@ class Config(Hardware, Rollouts, Losses, Training, Data, Job):
 GROUPS = {group.__name__.lower(): group for group in reversed(Config.__bases__)}
 FORK = "Flags that rows of the table add."
 POSITIVE = "batch_size group_size max_new_tokens passes minibatches micro_tokens decode_rows epochs grad_clip "
-POSITIVE += "kd_temperature cispo_cap max_drift max_gap rollout_timeout top_p"
+POSITIVE += "kd_temperature cispo_cap max_drift max_gap rollout_timeout top_p max_turns reward_workers"
 
 
 def parse_flags(kind: Any, args: list[str] | None, **options: Any) -> Any:
@@ -320,7 +332,7 @@ def parse_config(args: list[str], algorithms: dict[str, dict], flags: dict[str, 
     if first.data or first.epochs:
         defaults.pop("steps", None)  # the table's are for the built-in task
     if not first.data:
-        defaults |= {"reward": ("task",), "max_new_tokens": 32 if fresh else 20}
+        defaults |= {"reward": () if first.env else ("task",), "max_new_tokens": 32 if fresh else 20}
     own = flags.get(first.algo, {})
     values = vars(parse_groups(from_file + args, defaults, of_any_row | own))
     untouched = [name for name, value in of_any_row.items() if name not in own and values[name] == value]
@@ -348,6 +360,7 @@ def check(cfg: Config) -> None:
     for path in [*cfg.data, *cfg.eval_data]:
         found = Path(path).is_file() or format_of(path) == "dataset"
         require(found or cfg.cache_tag, f"{path}: no such file")  # a pinned cache needs no file
+    require(cfg.temperature > 0 or not cfg.eval_samples, "--eval-samples needs a --temperature above 0")
     require(cfg.data or not cfg.columns, "--columns needs --data")
 
 

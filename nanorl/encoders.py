@@ -5,12 +5,13 @@ A group is one example of a batch. A group in which no token is trained is a pro
 """
 
 from collections.abc import Callable, Iterable
+from functools import wraps
 
 import numpy as np
 
 from nanorl.chat import chat_ids, chat_sample, scored_sample, text_ids
 from nanorl.columns import unknown_layout
-from nanorl.errors import Drop, blame, require
+from nanorl.errors import Drop, blame, require, users_code
 from nanorl.losses import IGNORE
 from nanorl.packing import Group, Sample, as_sample, shared_length
 from nanorl.rows import as_text, chat_of, is_empty, pair_of, prompt_of, tools_of
@@ -81,8 +82,9 @@ def encode_prompt(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
 
 def encode_with(function: Callable, row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     """The user's own `function(row, tokenizer)`, checked."""
-    with blame("--tokenize-fn", Exception):
+    with users_code("--tokenize-fn"):
         result = function(row, tokenizer.backend)
+    with blame("--tokenize-fn", Exception):
         named = hasattr(result, "keys") and {"input_ids", "labels"} <= set(result.keys())
         require(named, 'it must return a dict with "input_ids" and "labels"')
         sample = checked_sample(Sample(result["input_ids"], result["labels"]), tokenizer.size)
@@ -91,6 +93,17 @@ def encode_with(function: Callable, row: dict, tokenizer: Tokenizer, max_len: in
     if is_prompt([sample]):
         raise Drop("no token is trained")
     return [[sample]]
+
+
+def offering(tools: list | None, encode: Encoder) -> Encoder:
+    """`encode`, with an environment's `tools` in each row that has none."""
+
+    @wraps(getattr(encode, "func", encode), assigned=["__name__"], updated=[])  # --cache-tag goes by the name
+    def encode_with_tools(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
+        row["tools"] = row.get("tools") or tools
+        return encode(row, tokenizer, max_len)
+
+    return encode_with_tools if tools else encode
 
 
 def is_prompt(group: Group) -> bool:

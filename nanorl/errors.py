@@ -3,6 +3,7 @@
 import importlib
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ OUT_OF_MEMORY = (
     "out of memory: lower --micro-tokens, --max-len or --decode-rows, or add --recompute or --lora-rank 16. "
     "(--micro-tokens, --decode-rows and --recompute do not change the result.)"
 )
+TRACEBACK = "\n\nIn your code:\n"
 
 
 class UserError(Exception):
@@ -51,13 +53,29 @@ def blame(source: object, *kinds: type[Exception]) -> Iterator[None]:
 
 
 @contextmanager
+def users_code(source: object) -> Iterator[None]:
+    """As `blame`, around a call of the user's own code. The message ends with the traceback from there on."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from error
+    except (Exception, SystemExit) as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("nanorl."):
+            frames = frames.tb_next
+        trace = "".join(traceback.format_exception(type(error), error, frames))
+        raise UserError(f"{source}: {type(error).__name__}: {error}{TRACEBACK}{trace}") from error
+
+
+@contextmanager
 def one_line_errors() -> Iterator[None]:
     """Wraps the main function of each command. What a terminal cannot encode is printed as escapes."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         yield
     except EXPECTED as error:
-        sys.exit("error: " + " ".join(str(error).split()))
+        line, _, trace = str(error).partition(TRACEBACK)
+        sys.exit(f"{trace}error: {' '.join(line.split())}")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
             sys.exit(f"error: {OUT_OF_MEMORY}")

@@ -1,5 +1,6 @@
-"""Looking without training: the loss and greedy answers on held-out rows, and the dry run's view of the data."""
+"""Looking without training: the loss and the answers on held-out rows, and the dry run's view of the data."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,18 +13,23 @@ import torch
 from nanorl.compute import Compute
 from nanorl.config import Config
 from nanorl.data import Dataset, batch_numbers, take
-from nanorl.distributed import all_sum
-from nanorl.experience import from_all_ranks, reward_records, summarise
+from nanorl.distributed import all_sum, together
+from nanorl.episodes import play
+from nanorl.files import load_function
 from nanorl.losses import IGNORE
 from nanorl.model import Model, Params
 from nanorl.optim import State
 from nanorl.packing import distinct
+from nanorl.records import Records, from_all_ranks, reward_records, summarise
 from nanorl.report import say, summary
-from nanorl.rewards import BUILT_IN, CHECKERS, Reward
+from nanorl.rewards import Reward, checkers
 from nanorl.rollout import Sampler, torch_rollout
 from nanorl.rows import prompt_of
 from nanorl.run import Run, loss_denominator, policy, total_weight, working_copy_
+from nanorl.tasks import task_reward
 from nanorl.tokenizer import Tokenizer, decode
+
+EVALUATION = 2**32 - 1  # in place of a step, for the random numbers
 
 
 @torch.no_grad()
@@ -33,9 +39,10 @@ def held_out_metrics(run: Run, state: State, sums_of: Callable) -> dict:
     metrics = held_out_terms(run, params, run.held_out, sums_of) if run.held_out else {}
     if run.questions:
         model = policy(run, params)
-        metrics |= score_answers(model, run.source.tokenizer, run.compute, run.questions, run.rewards, run.cfg)
+        metrics |= score_answers(model, run.source.tokenizer, run.compute, run.questions, run.rewards, run.cfg, run.env)
     if metrics:
-        say(f"Held out, after step {state.step}:  {summary(metrics, ['accuracy', 'reward', 'loss', 'kd'])}")
+        shown = ["accuracy", *(name for name in metrics if name.startswith("pass@")), "reward", "loss", "kd"]
+        say(f"Held out, after step {state.step}:  {summary(metrics, shown)}")
     return {f"eval/{name}": value for name, value in metrics.items()}
 
 
@@ -53,23 +60,66 @@ def held_out_terms(run: Run, params: Params, data: Dataset, sums_of: Callable) -
 
 
 def score_answers(
-    model: Model, tokenizer: Tokenizer, compute: Compute, questions: Dataset, rewards: dict[str, Reward], cfg: Config
+    model: Model,
+    tokenizer: Tokenizer,
+    compute: Compute,
+    questions: Dataset,
+    rewards: dict[str, Reward],
+    cfg: Config,
+    env: Callable | None = None,
+    greedy: bool = True,
 ) -> dict:
-    """Answer each question greedily, show a few answers, and return the mean rewards and, if known, the accuracy."""
-    examples, greedy = take(questions, np.arange(len(questions.lengths))), Sampler(tokenizer.size, tokenizer.stops)
-    prompts = [example.samples[0].ids for example in examples]
-    uniform = torch.full((len(examples), 1, cfg.max_new_tokens), 0.5)
-    replies = torch_rollout(model.arch, compute, greedy, model.params, prompts, uniform)
-    groups = reward_records(tokenizer, rewards, examples, replies)
+    """Answer each question once, show a few answers, and return the mean rewards and, if known, the accuracy.
+
+    With --eval-samples, also pass@k. Every evaluation draws the same random numbers.
+    """
+    examples = take(questions, np.arange(len(questions.lengths)))
+    env = env or (load_function(cfg.env) if cfg.env else None)
     # On the built-in task the right answers are known, whatever the rewards are.
-    checker = next((name for name in CHECKERS if name in rewards), None if cfg.data or cfg.eval_data else "task")
-    for example, (record,) in zip(examples, groups):
-        record["asked"] = prompt_of(example.row)[-1]["content"]
-        record["right"] = checker and BUILT_IN[checker](record["reply"], example.row)
-    groups = from_all_ranks(groups)
+    checker = next(iter(checkers(rewards)), None if cfg.data or cfg.eval_data else "task")
+
+    def answers(count: int, sampler: Sampler) -> Records:
+        generate = partial(torch_rollout, model.arch, compute, sampler, model.params)
+        records, at_once = [], max(cfg.decode_rows // count, 1)  # which also bounds the environments that are open
+        for start in range(0, len(examples), at_once):
+            some = examples[start : start + at_once]
+            episodes = play(generate, env, tokenizer, replace(cfg, group_size=count), some, EVALUATION)
+            records += reward_records(tokenizer, rewards, some, episodes, bool(env))
+        for example, group in zip(examples, records):
+            for record in group:
+                record |= {
+                    "asked": prompt_of(example.row)[-1]["content"],
+                    "right": is_right(record, example.row, checker),
+                }
+        return records
+
+    sampler = Sampler(tokenizer.size, tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
+    groups = from_all_ranks(together(lambda: answers(1, Sampler(sampler.vocab, sampler.stops) if greedy else sampler)))
     for (record,) in groups[:4]:
-        say(f"  {record['asked'][:200]!r} -> {record['reply'][:200]!r}  {summary(record['rewards'], list(rewards))}")
-    return summarise(groups) | ({"accuracy": fmean(record["right"] for (record,) in groups)} if checker else {})
+        scores = summary(record["rewards"], list(record["rewards"]))
+        say(f"  {record['asked'][:200]!r} -> {record['reply'][:200]!r}  {scores}")
+    metrics = summarise(groups) | ({"accuracy": fmean(record["right"] for (record,) in groups)} if checker else {})
+    if n := cfg.eval_samples:
+        groups = from_all_ranks(together(lambda: answers(n, sampler)))
+        right = [sum(record["right"] for record in group) for group in groups]
+        for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
+            metrics[f"pass@{k}"] = fmean(pass_at(k, n, c) for c in right)
+    return metrics
+
+
+def is_right(record: dict, row: dict, checker: str | None) -> bool:
+    """With no checker, an answer passes if its reward is 1 or more."""
+    if checker is None:
+        return (record["reward"] or 0) >= 1
+    return bool(record["rewards"][checker] if checker in record["rewards"] else task_reward(record["reply"], row))
+
+
+def pass_at(k: int, n: int, c: int) -> float:
+    """The chance that k answers include a right one, estimated without bias from n answers of which c are right.
+
+    Chen et al. 2021, "Evaluating Large Language Models Trained on Code", arXiv:2107.03374.
+    """
+    return 1 - math.comb(n - c, k) / math.comb(n, k)
 
 
 def preview(run: Run) -> None:

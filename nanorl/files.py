@@ -1,18 +1,23 @@
 """Reading JSON and the user's Python, and writing folders so that a crash leaves nothing half done."""
 
 import hashlib
+import importlib
 import json
 import os
-import runpy
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from filelock import FileLock
 
-from nanorl.errors import blame, require
+from nanorl.errors import blame, require, users_code
 
 
 def read_json(path: Path) -> Any:
@@ -32,12 +37,26 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+@cache
+def import_file(path: Path, contents: bytes) -> ModuleType:
+    """A module like any other: it can import its neighbours, and a process pool can find its functions by name."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # last, so that a neighbour never hides an installed package
+    importlib.invalidate_caches()
+    found = find_spec(path.stem) if path.stem.isidentifier() else None
+    name = path.stem if found and found.origin == str(path) else f"file_{digest(str(path))[:8]}"
+    module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, origin=str(path)))
+    module.__file__ = str(path)
+    exec(compile(contents, path, "exec"), vars(module))
+    return module
+
+
 def load_function(spec: str) -> Callable:
     """The function that "FILE.py:name" names."""
     path, _, name = spec.rpartition(":")
     require(Path(path).is_file(), f"{spec}: expected FILE.py:function, with a file that exists")
-    with blame(path, Exception):
-        function: Any = runpy.run_path(path).get(name)
+    with users_code(path):
+        function: Any = getattr(import_file(Path(path).resolve(), Path(path).read_bytes()), name, None)
     require(callable(function), f"{path} has no function named {name!r}")
     return function
 

@@ -11,13 +11,12 @@ from tokenizers.decoders import DecodeStream
 from nanorl.chat import chat_ids
 from nanorl.compute import Compute, choose_compute, frozen
 from nanorl.config import Config, Mapping, add_up, check, parse_flags
-from nanorl.data import open_dataset
-from nanorl.encoders import encode_prompt
 from nanorl.errors import one_line_errors, require
 from nanorl.evaluate import score_answers
 from nanorl.families import is_classifier
+from nanorl.files import load_function
 from nanorl.hf import open_source, read_weights
-from nanorl.inputs import with_chat_flags
+from nanorl.inputs import open_questions, with_chat_flags
 from nanorl.model import Model
 from nanorl.origins import last_saved
 from nanorl.report import printable, say, summary
@@ -36,11 +35,12 @@ class Flags:
     system: str | None = None
     """A system message. By default, the chat template's own."""
     data: tuple[str, ...] = ()
-    """Files of prompts, which are answered greedily."""
+    """Files of prompts, each of which is answered once."""
     reward: tuple[str, ...] = ("number",)
-    """What scores those answers, as in training."""
+    """What scores those answers, as in training. With --env, by default nothing else does."""
     max_new_tokens: int = Config.max_new_tokens
     temperature: float = 0.0
+    """0 is greedy. With --eval-samples, it is that of the samples, and by default training's."""
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
@@ -50,11 +50,20 @@ class Flags:
     chat_template: str | None = None
     template_args: Mapping | None = None
     special_tokens: bool = False
+    eval_samples: int = 0
+    """Answer --data greedily, and also sample this many answers each for pass@k."""
+    env: str | None = None
+    """Each prompt of --data opens an episode, as in training."""
+    max_turns: int = Config.max_turns
+    max_len: int = 2**31
+    """The longest context that a turn may start from."""
+    reward_workers: int | None = None
+    reward_clip: float = Config.reward_clip
 
 
 def trained_with(model: str) -> dict:
     """The chat flags of the run that `model` is, or is a part of."""
-    settings = last_saved(re.sub(r"/(model|adapter|checkpoints/step-\d+)/*$", "", model)).get("settings", {})
+    settings = last_saved(re.sub(r"/(model|best|adapter|checkpoints/step-\d+)/*$", "", model)).get("settings", {})
     return {name: settings[name] for name in ("system", "template_args", "special_tokens") if settings.get(name)}
 
 
@@ -76,20 +85,22 @@ def stream_reply(model: Model, tokenizer: Tokenizer, compute: Compute, flags: Fl
 
 def main(args: list[str]) -> None:
     args = add_up(args, vars(Flags()))
-    flags = parse_flags(Flags, args, default=Flags(**trained_with(parse_flags(Flags, args).model)))
+    first = parse_flags(Flags, args)
+    defaults: dict = trained_with(first.model) | ({"reward": ()} if first.env else {})
+    defaults |= {"temperature": Config.temperature} if first.eval_samples else {}
+    flags = parse_flags(Flags, args, default=Flags(**defaults))
     check(cfg := Config(**{name: value for name, value in vars(flags).items() if hasattr(Config, name)}, compile="off"))
     require(not flags.data or flags.prompt is None, "--data does not go with --prompt")
+    require(flags.data or not (flags.env or flags.eval_samples), "--env and --eval-samples need --data")
     source, compute = with_chat_flags(open_source(flags.model), cfg), choose_compute(cfg)
     require(not is_classifier(source.config), f"{flags.model} is a reward model, which writes no text")
     model, tokenizer = Model(source.arch, frozen(read_weights(source), compute)), source.tokenizer
     if tokenizer.note:
         print(tokenizer.note, file=sys.stderr)
     if flags.data:
-        rewards, questions = (
-            load_rewards(flags.reward, compute),
-            open_dataset(flags.data, encode_prompt, tokenizer, cfg),
-        )
-        metrics = score_answers(model, tokenizer, compute, questions, rewards, cfg)
+        rewards, env = load_rewards(cfg.reward, compute, cfg=cfg), load_function(cfg.env) if cfg.env else None
+        questions = open_questions(cfg.data, tokenizer, cfg, env)
+        metrics = score_answers(model, tokenizer, compute, questions, rewards, cfg, env, greedy=cfg.eval_samples > 0)
         return say(f"{len(questions.lengths)} prompts:  {summary(metrics, sorted(metrics))}")
     messages = [] if flags.system is None else [{"role": "system", "content": flags.system}]
     with suppress(EOFError):

@@ -1,18 +1,26 @@
 """A run's models and data: opened as the flags say, and checked against each other."""
 
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from nanorl.algorithm import Algorithm
 from nanorl.cache import read_example
+from nanorl.checkers import unusable
+from nanorl.columns import filled
 from nanorl.config import Config
 from nanorl.data import Dataset, open_dataset, split_off
-from nanorl.encoders import encode_prompt
-from nanorl.errors import blame, require
+from nanorl.encoders import encode_prompt, is_prompt, offering
+from nanorl.errors import EXPECTED, UserError, blame, require
 from nanorl.families import is_classifier
+from nanorl.formats import read_rows
 from nanorl.hf import Source, end_ids, fresh_source, open_source
 from nanorl.origins import Origins, is_checkpoint, on_hub
 from nanorl.report import say
+from nanorl.rewards import CHECKERS
 from nanorl.tasks import task_files
 from nanorl.templates import THINK
 from nanorl.tokenizer import Tokenizer, qwen2_would_differ, with_template
@@ -50,27 +58,58 @@ def open_models(cfg: Config, algo: Algorithm, origins: Origins | None = None) ->
     return source, teacher
 
 
-def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer) -> tuple[Dataset, Dataset | None, Dataset | None]:
+def open_data(
+    cfg: Config, algo: Algorithm, tokenizer: Tokenizer, env: Callable | None = None
+) -> tuple[Dataset, Dataset | None, Dataset | None]:
     """The training data, the held-out data and the held-out questions."""
-    files, held_files = cfg.data, cfg.eval_data
+    files, held_files, encode = cfg.data, cfg.eval_data, offering(getattr(env, "tools", None), algo.encode)
     if not files:
         train, held = task_files(cfg.cache_dir)
         files, held_files = (train,), held_files or (held,)
-    data, held_out, questions = open_dataset(files, algo.encode, tokenizer, cfg, cfg.tokenize_fn), None, None
+    data, held_out, questions = open_dataset(files, encode, tokenizer, cfg, cfg.tokenize_fn), None, None
+    check_answers(files, data, cfg)
     if held_files and not algo.rewards:
-        held_out = open_dataset(held_files, algo.encode, tokenizer, cfg, cfg.tokenize_fn)
-    if held_files and cfg.reward and not algo.classifier:
+        held_out = open_dataset(held_files, encode, tokenizer, cfg, cfg.tokenize_fn)
+    if held_files and (cfg.reward or env) and not algo.classifier:
         # --max-len may be a pretraining window, far shorter than the prompts.
-        questions = open_dataset(held_files, encode_prompt, tokenizer, replace(cfg, max_len=max(cfg.max_len, 1024)))
+        questions = open_questions(held_files, tokenizer, replace(cfg, max_len=max(cfg.max_len, 1024)), env)
     if cfg.eval_share and not held_files:
         data, last = split_off(data, cfg.eval_share)
         held_out, questions = (None, last) if algo.rewards else (last, None)
         say(f"The last {len(last.lengths):,} examples are held out.")
+    require(questions or not cfg.eval_samples, "--eval-samples needs held-out prompts, and --reward or --env")
+    require(questions or held_out or not cfg.keep_best, "--keep-best needs --eval-data or --eval-share")
     trained = {shard.info.get("contents") for shard in data.shards} - {None}
     for path, shard in zip(held_files, (held_out or questions or data).shards):
         if shard.info.get("contents") in trained:
             say(f"warning: {path} is --eval-data, but the same rows are trained on, so it is not held out.")
     return data, held_out, questions
+
+
+def open_questions(paths: Sequence[str], tokenizer: Tokenizer, cfg: Config, env: Callable | None) -> Dataset:
+    questions = open_dataset(paths, offering(getattr(env, "tools", None), encode_prompt), tokenizer, cfg)
+    check_answers(paths, questions, cfg)
+    return questions
+
+
+def check_answers(paths: Sequence[str], data: Dataset, cfg: Config) -> None:
+    """Refuse prompts whose answers a checker cannot use. Found later, mending the file would forbid the resume."""
+    for (path, shard), checker in product(zip(paths, data.shards), (name for name in CHECKERS if name in cfg.reward)):
+        prompts = is_prompt(read_example(shard, 0)[0])
+        rows = (read_example(shard, number)[1] for number in range(len(shard.index) if prompts else 0))
+        if faults := sorted(unusable(checker, rows)):
+            number, cause = faults[0]
+            where = line_of(path, read_example(shard, number)[1], cfg)
+            raise UserError(f"{where}: {cause}. Rows that --reward {checker} cannot use: {len(faults):,}")
+
+
+def line_of(path: str, row: dict, cfg: Config) -> str:
+    """Where a row of the cache came from. A pinned cache may have outlived its file."""
+    with suppress(*EXPECTED):
+        for where, raw, _ in read_rows(path):
+            if json.dumps(filled(raw, cfg.columns, cfg.system)) == json.dumps(row):
+                return where
+    return path
 
 
 def has_chats(algo: Algorithm, data: Dataset, tokenizer: Tokenizer) -> bool:

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from nanorl.algorithm import Algorithm
-from nanorl.checkpoint import claim, export, resume_
+from nanorl.checkpoint import claim, resume_
 from nanorl.config import Config, parse_config
 from nanorl.distributed import on_first_rank, process_group
 from nanorl.errors import blame, require
 from nanorl.evaluate import preview
+from nanorl.export import export
 from nanorl.files import build_once, digest
 from nanorl.report import how_to_resume, next_commands, say
 from nanorl.run import load_weights, plan
@@ -59,7 +60,7 @@ def launch(train: Callable, algorithms: dict[str, Algorithm], args: list[str], f
 
 
 def call(train: Callable, algorithms: dict[str, Algorithm], flags: dict[str, Any]) -> Result:
-    """`launch`, with flags as Python values. Data may also be rows, and a reward a function."""
+    """`launch`, with flags as Python values. Data may also be rows, and a reward or `env` a callable."""
     args, functions = [], {}
     for name, value in flags.items():
         values = listed(value)
@@ -67,11 +68,12 @@ def call(train: Callable, algorithms: dict[str, Algorithm], flags: dict[str, Any
             require(values and value is not None, f"{name} has no rows")
             if not all(isinstance(item, str | os.PathLike) for item in values):
                 values = [rows_file(name, values, flags.get("cache_dir", Config.cache_dir))]
-        if name == "reward":
-            for n, reward in enumerate(values):
-                if callable(reward):
-                    values[n] = f"function-{n + 1}:{getattr(reward, '__name__', type(reward).__name__)}"
-                    functions[values[n]] = reward
+        if name in ("reward", "env"):
+            for n, function in enumerate(values):
+                if callable(function):
+                    place = f"function-{n + 1}" if name == "reward" else name
+                    values[n] = f"{place}:{getattr(function, '__name__', type(function).__name__)}"
+                    functions[values[n]] = function
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             args.append(f"--{flag}" if value else f"--no-{flag}")

@@ -238,6 +238,11 @@ def per_sample(batch: Batch) -> Tensor:
     return per_group(batch, 1)
 
 
-def by_position(values: Tensor, batch: Batch) -> Tensor:
-    """Each value at the token that predicts it, and 0 elsewhere, as between any two samples. [N] -> [T]."""
-    return values.new_zeros(len(batch.ids)).index_add(0, batch.index, unpadded(values, batch))
+def places(batch: Batch) -> Tensor:
+    """Each trained token's place in a row that has a sample's side by side, and a gap between any two samples. [N]"""
+    return torch.arange(len(batch.sample), device=batch.sample.device) + batch.sample
+
+
+def in_a_row(values: Tensor, batch: Batch) -> Tensor:
+    """Each value at its place, and 0 elsewhere. Prompts and observations take no room. [N] -> [1,2N]"""
+    return values.new_zeros(2 * len(values)).index_add(0, places(batch), unpadded(values, batch))[None]

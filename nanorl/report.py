@@ -20,13 +20,16 @@ from nanorl.errors import blame
 from nanorl.optim import State
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
-SHOWN = "reward kl reply_length cut_off flat_groups entropy rollout_gap loss accuracy grad_norm lr seconds".split()
+SHOWN = (
+    "reward kl turns reply_length cut_off flat_groups entropy rollout_gap loss accuracy grad_norm lr seconds".split()
+)
 OVER_ALL_UPDATES = ("approx_kl", "clip_fraction")
 NO_SIGNAL = (
     "no group has signal: a prompt's replies all get the same reward, so nothing is learned. Unless the task is "
     "solved, check the reward against samples.jsonl, or raise --group-size or --temperature."
 )
-WARNINGS = {"flat_groups": (0.999, NO_SIGNAL), "cut_off": (0.5, "most replies are cut off. Raise --max-new-tokens.")}
+CUT_OFF = "most replies are cut off. Raise --max-new-tokens or, with --env, --max-turns or --max-len."
+WARNINGS = {"flat_groups": (0.999, NO_SIGNAL), "cut_off": (0.5, CUT_OFF)}
 
 
 def printable(text: str) -> str:

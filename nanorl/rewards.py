@@ -6,13 +6,18 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from decimal import Decimal
-from fractions import Fraction
-from functools import partial
+from functools import cache, partial
+from itertools import repeat
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from nanorl.calls import Call, call_all
 from nanorl.chat import scored_sample
+from nanorl.checkers import math_rewards, number_reward
 from nanorl.compute import Compute, frozen
+from nanorl.config import Rollouts
 from nanorl.errors import blame, require
 from nanorl.families import is_classifier
 from nanorl.files import load_function
@@ -21,33 +26,13 @@ from nanorl.hf import open_source, read_weights
 from nanorl.model import Model
 from nanorl.origins import Origins
 from nanorl.packing import collate, fill
-from nanorl.rows import as_text, prompt_of, tools_of
+from nanorl.report import say
+from nanorl.rows import prompt_of, tools_of
 from nanorl.tasks import task_reward
 from nanorl.tokenizer import Tokenizer
 
 Reward = Callable[[list[str], list[dict]], list[float | None]]  # the same over many completions and their rows
-NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
-NUMBER += r"(?:[eE][-+]?\d{1,4}(?!\d))?(?:/[1-9]\d*)?"
 CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-
-
-def final_number(text: str) -> Fraction | None:
-    """The first number after the last `####` or `\\boxed{`, or else the text's last number."""
-    text = re.sub(r"\{,}|,\\!", ",", text).replace("\\$", "$").replace("\u2212", "-")
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)}\{(\d+)}", r"\1/\2", text)
-    *marked, rest = re.split(r"####(?= *[-$\d.])|\\boxed\{", text)
-    numbers = re.findall(NUMBER, rest, re.ASCII)
-    if not numbers:
-        return None
-    top, _, bottom = re.sub("[$,]", "", numbers[0 if marked else -1]).partition("/")
-    return Fraction(Decimal(top)) / Fraction(Decimal(bottom or 1))  # exact, at any length
-
-
-def number_reward(completion: str, row: dict) -> float:
-    """1 if the reply's final number is that of the row's "answer", else 0."""
-    right = final_number(as_text(row.get("answer"), '"answer"'))
-    require(right is not None, '"answer" has no number')
-    return float(final_number(completion) == right)
 
 
 def style_parts(completion: str) -> dict[str, float]:
@@ -67,64 +52,98 @@ def style_reward(completion: str, row: dict) -> float:
 
 
 BUILT_IN = {"task": task_reward, "number": number_reward, "style": style_reward}
-CHECKERS = ("task", "number")  # these say right or wrong, so their mean is an accuracy
+CHECKERS = ("task", "number", "math")  # these say right or wrong, so their mean is an accuracy
+DEFAULTS = Rollouts()
 
 
-def call_each(function: Callable, completions: list[str], rows: list[dict]) -> list[float | None]:
+def as_score(value: Any) -> float | None:
+    require(value is None or hasattr(value, "__float__"), f"it returned {value!r}, not a number or None")
+    return None if value is None else float(value)
+
+
+def call_each(function: Callable, completions: list[str], rows: list[dict], workers: int | None = None) -> list:
+    calls = [Call(describe(text, row), function, (text, copy.deepcopy(row))) for text, row in zip(completions, rows)]
     values = []
-    for completion, row in zip(completions, rows):
-        with blame(describe(completion, row), Exception):
-            value = function(completion, copy.deepcopy(row))
-            require(value is None or hasattr(value, "__float__"), f"it returned {value!r}, not a number or None")
-            values.append(None if value is None else float(value))
+    for call, value in zip(calls, call_all(calls, workers)):
+        with blame(call.about, Exception):
+            values.append(as_score(value))
     return values
 
 
-def call_model(model: Model, tokenizer: Tokenizer, compute: Compute, completions: list[str], rows: list[dict]) -> list:
-    """A classifier's score for each chat, in its own tokens and template, clamped to ±3."""
-    chats = [[*prompt_of(row), {"role": "assistant", "content": text}] for text, row in zip(completions, rows)]
+def call_model(
+    model: Model,
+    tokenizer: Tokenizer,
+    compute: Compute,
+    completions: list[str],
+    rows: list[dict],
+    cfg: Rollouts = DEFAULTS,
+    warn: Callable = say,
+) -> list:
+    """A classifier's score for each chat, in its own tokens and template, clamped to ±--reward-clip."""
+    chats = [
+        row["episode"] if cfg.env else [*prompt_of(row), {"role": "assistant", "content": text}]
+        for text, row in zip(completions, rows)
+    ]
     samples = [scored_sample(tokenizer, chat, tools_of(row, chat)) for chat, row in zip(chats, rows)]
-    values: dict[int, float] = {}
+    values, clip = np.zeros(len(samples)), cfg.reward_clip or math.inf
     for numbers in fill([len(sample.ids) for sample in samples], compute.layout.tokens):
         batch = collate([[[samples[i]]] for i in numbers], compute.layout)
-        values |= zip(numbers, scores(forward(model, compute, batch)).clamp(-3, 3).tolist())
-    return [values[i] for i in range(len(samples))]
+        values[numbers] = scores(forward(model, compute, batch)).tolist()
+    if (abs(values) > clip).any():
+        warn(f"warning: a reward model's scores beyond ±{clip:g} are clamped, so they tie. See --reward-clip.")
+    return values.clip(-clip, clip).tolist()
 
 
-def describe(completion: str, row: dict) -> str:
-    return f"on the row {json.dumps(row, ensure_ascii=False)[:2000]} and the reply {completion!r}"
+def describe(completion: str | None, row: dict) -> str:
+    reply = "" if completion is None else f" and the reply {completion!r}"
+    return f"on the row {json.dumps(row, ensure_ascii=False)[:2000]}{reply}"
 
 
 def load_rewards(
-    specs: tuple[str, ...], compute: Compute, functions: dict | None = None, origins: Origins | None = None
+    specs: tuple[str, ...],
+    compute: Compute,
+    functions: dict | None = None,
+    origins: Origins | None = None,
+    cfg: Rollouts = DEFAULTS,
 ) -> dict[str, Reward]:
     """Each reward under the name that it is logged by. `functions` has those that a program passed, by their specs."""
     rewards: dict[str, Reward] = {}
-    functions = BUILT_IN | (functions or {})
+    functions, taken = BUILT_IN | (functions or {}), {*BUILT_IN, *specs, cfg.env and "env"}
     for spec in specs:
         reward: Reward
-        if spec in functions or ".py:" in spec or spec.endswith(".py"):
-            reward = partial(call_each, functions.get(spec) or load_function(spec))
+        if spec == "math":
+            reward = math_rewards
+        elif spec in functions or ".py:" in spec or spec.endswith(".py"):
+            reward = partial(call_each, functions.get(spec) or load_function(spec), workers=cfg.reward_workers)
         else:
             known = "/" in spec or Path(spec).is_dir()
-            require(known, f"--reward {spec} is not one of {', '.join(BUILT_IN)}, a folder or FILE.py:fn")
+            require(known, f"--reward {spec} is not one of {', '.join(BUILT_IN)}, math, a folder or FILE.py:fn")
             source = open_source(spec, origins)
             require(is_classifier(source.config), f"--reward {spec} is not a classifier; --algo reward trains one")
             eager = replace(compute, compiled=False, layout=replace(compute.layout, fixed=False))  # lengths are unknown
             model = Model(source.arch, frozen(read_weights(source), compute))
-            reward = partial(call_model, model, source.tokenizer, eager)
+            reward = partial(call_model, model, source.tokenizer, eager, cfg=cfg, warn=cache(say))  # each warning once
         name = Path(spec).name.rpartition(":")[2]
-        rewards[spec if name in rewards or name in BUILT_IN else name] = reward
+        rewards[spec if name in rewards or name in taken else name] = reward
     require(len(rewards) == len(specs), "--reward names the same reward twice")
     return rewards
 
 
-def score(rewards: dict[str, Reward], completions: list[str], rows: list[dict]) -> list[dict[str, float]]:
-    """For each completion, its score from each reward that gave one."""
+def checkers(rewards: dict[str, Reward]) -> list[str]:
+    """A function of the user's own may be named math."""
+    return [name for name in CHECKERS if name in rewards and (name != "math" or rewards[name] is math_rewards)]
+
+
+def score(
+    rewards: dict[str, Reward], completions: list[str], rows: list[dict], in_thought: list[bool] | None = None
+) -> list[dict[str, float]]:
+    """For each completion, its score from each reward that gave one. Checkers see a <think> that the prompt opened."""
     parts: list[dict[str, float]] = [{} for _ in completions]
+    opened = ["<think>" * inside + text for text, inside in zip(completions, in_thought or repeat(False))]
     for name, reward in rewards.items():
         with blame(f"the reward {name}"):
-            for part, value, completion, row in zip(parts, reward(completions, rows), completions, rows):
+            values = reward(opened if name in checkers(rewards) else completions, rows)
+            for part, value, completion, row in zip(parts, values, completions, rows):
                 if value is not None:
                     require(math.isfinite(value), f"{describe(completion, row)}: it returned {value}")
                     part[name] = value

@@ -35,6 +35,7 @@ class Reply:
     ids: list[int]  # with the stop token, if it got that far
     logprobs: list[float]
     finished: bool
+    left_out: str = ""  # why a server gave nothing that can be trained
 
 
 Engine = Callable[[Params, list[np.ndarray], Tensor], list[list[Reply]]]

@@ -17,7 +17,9 @@ from nanorl.config import Config
 from nanorl.data import Dataset, steps_per_epoch
 from nanorl.distributed import all_sum, gather, world_size
 from nanorl.encoders import is_prompt
+from nanorl.episodes import Generate
 from nanorl.errors import require
+from nanorl.files import load_function
 from nanorl.forward import Outputs, detached, forward, sampled_logprobs
 from nanorl.hf import Source, fingerprint, read_weights
 from nanorl.inputs import has_chats, open_data, open_models, unknown_markers
@@ -30,7 +32,7 @@ from nanorl.report import say
 from nanorl.rewards import Reward, load_rewards
 from nanorl.rollout import Engine, Sampler, torch_rollout
 from nanorl.rounding import round_stochastically, rounded
-from nanorl.servers import check_server, mismatch, server_rollout
+from nanorl.servers import check_server, loaded_server, mismatch, server_rollout
 from nanorl.tokenizer import decode
 
 
@@ -57,6 +59,7 @@ class Run:
     library: bool = False  # whether `fit` started it, and not a command
     origins: Origins = field(default_factory=dict)  # of the models that it reads
     token_ids: tuple[int, ...] = ()  # under LoRA, the tokens whose embeddings train too
+    env: Callable | None = None  # --env
 
 
 def working_copy_(run: Run, masters: Params) -> Params:
@@ -79,6 +82,15 @@ def merged_policy(run: Run, params: Params) -> Model:
 
 def critic(run: Run, params: Params) -> Model:
     return Model(run.source.arch, run.base | rounded(split_critic(params)[1], run.compute.dtype))
+
+
+def loaded_engine(run: Run, params: Params) -> Generate:
+    """The engine with the policy's weights, for all of a step's turns. Only the built-in one knows of adapters."""
+    kind = getattr(run.engine, "func", None)
+    weights = (policy if kind is torch_rollout else merged_policy)(run, params).params
+    if kind is server_rollout:
+        return loaded_server(run.cfg, run.source, run.compute, run.sampler, weights)
+    return partial(run.engine, weights)
 
 
 def infer(run: Run, read: Callable, model: Model, batch: Batch) -> Any:
@@ -131,16 +143,19 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
     saved = last_saved(cfg.out)
     origins = {name: origin for name, origin in saved.get("origins", {}).items() if on_hub(origin)}
     source, teacher = open_models(cfg, algo, origins)
-    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg), functions, origins)
-    data, held_out, questions = open_data(cfg, algo, source.tokenizer)
+    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg), functions, origins, cfg)
+    env = (functions or {}).get(cfg.env) or load_function(cfg.env) if cfg.env else None
+    data, held_out, questions = open_data(cfg, algo, source.tokenizer, env)
     if not algo.samples and is_prompt(read_example(data.shards[0], 0)[0]):
         algo = replace(algo, samples=True)
-    check_sampling(cfg, algo)
+    check_sampling(cfg, algo, hasattr(env, "tools"))
     chats = has_chats(algo, data, source.tokenizer)
     if ignored := ignored_flags(cfg, algo, bool(source.arch.experts_per_token), chats or bool(questions)):
         say(f"warning: this run of --algo {cfg.algo} ignores {', '.join(ignored)}.")
     longest = max(int(dataset.lengths.max()) for dataset in (data, held_out) if dataset)
     new = cfg.max_new_tokens if algo.samples else 0
+    if env and algo.samples:  # an episode may grow to --max-len before its last turn
+        new += max(cfg.max_len - longest, 0)
     if min(longest, cfg.max_len) + new > (context := source.config.get("max_position_embeddings", math.inf)):
         say(f"warning: some samples may be longer than the model's context of {context} tokens.")
     spare = cfg.group_size * (new + 1) if new else 0
@@ -161,7 +176,7 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
     steps = steps if cfg.steps is None else cfg.steps
     say(f"{cfg.algo} on {cfg.model}: {len(data.lengths):,} examples, {steps:,} steps of {cfg.batch_size}.")
     run = Run(cfg, algo, source, compute, sampler, steps, data, held_out, questions, rewards, engine, teacher)
-    return replace(run, origins=origins, token_ids=token_ids)
+    return replace(run, origins=origins, token_ids=token_ids, env=env)
 
 
 def trainable(run: Run, weights: Params) -> Params:

@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -111,20 +111,25 @@ def generate(cfg: Config, sampler: Sampler, prompts: list[list[int]], group: int
 
 
 def read_sglang(item: dict) -> tuple[list, list, str]:
-    ids, finish = item["output_ids"], item["meta_info"]["finish_reason"]["type"]
+    ids, finish = item.get("output_ids") or [], item["meta_info"]["finish_reason"]["type"]
     entries = item["meta_info"].get("output_token_logprobs") or []
     return ids, [logp if id == sampled else None for (logp, id, _), sampled in zip(entries, ids)], finish
 
 
 def read_vllm(choice: dict) -> tuple[list, list, str]:
-    return choice["token_ids"], (choice["logprobs"] or {}).get("token_logprobs", []), choice["finish_reason"]
+    return choice["token_ids"] or [], (choice["logprobs"] or {}).get("token_logprobs", []), choice["finish_reason"]
 
 
 def checked(ids: list, logprobs: list, finish: str, sampler: Sampler, limit: int) -> Reply:
-    require(finish in ("stop", "length"), f"a sample ended with {finish!r}")
-    require(
-        ids and all(type(id) is int and 0 <= id < sampler.vocab for id in ids), "a sample has no ids, or unknown ids"
-    )
+    """A server's ordinary events give a reply that is left out. Any other fault is an error."""
+    require(all(type(id) is int for id in ids), "a sample's ids are not integers")
+    events = {
+        f"ended with {finish!r}": finish not in ("stop", "length"),
+        "came empty": not ids,
+        f"had an id beyond the tokenizer's {sampler.vocab:,}": any(not 0 <= id < sampler.vocab for id in ids),
+    }
+    if event := next((event for event, happened in events.items() if happened), None):
+        return Reply([], [], False, left_out=event)
     known = all(type(logp) in (int, float) and math.isfinite(logp) for logp in logprobs)
     require(known and len(logprobs) == len(ids), "a sample lacks log-probs")
     reply = trim(ids, logprobs, sampler.stops)
@@ -142,11 +147,21 @@ def server_rollout(
     prompts: list[np.ndarray],
     uniform: Tensor,
 ) -> list[list[Reply]]:
-    """As `torch_rollout`, but only the shape of `uniform` counts: the server draws its own random numbers."""
-    _, group, limit = uniform.shape
+    """A server as an engine. All ranks call it together."""
+    ask = loaded_server(cfg, source, compute, sampler, params)
+    return together(lambda: ask(prompts, uniform))
+
+
+def loaded_server(cfg: Config, source: Source, compute: Compute, sampler: Sampler, params: Params) -> Callable:
+    """All ranks wait until the server has `params`. Then each may ask it for replies, as often as it needs."""
     on_first_rank(lambda: push_weights(cfg, source, rounded(params, compute.dtype)))
-    replies = together(lambda: generate(cfg, sampler, [p.tolist() for p in prompts], group, limit) if prompts else [])
-    return [replies[i : i + group] for i in range(0, len(replies), group)]
+
+    def ask(prompts: list[np.ndarray], uniform: Tensor) -> list[list[Reply]]:
+        _, group, limit = uniform.shape  # the server draws its own random numbers
+        replies = generate(cfg, sampler, [prompt.tolist() for prompt in prompts], group, limit) if prompts else []
+        return [replies[i : i + group] for i in range(0, len(replies), group)]
+
+    return ask
 
 
 def mismatch(cfg: Config, logp: Tensor, sampled: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nanorl.errors import require
 from nanorl.files import build_once, digest
+from nanorl.numerals import without_thoughts
 
 WORDS = "apple bread chair cloud dance eagle field glass horse house lemon money music night ocean".split()
 WORDS += "paper plant queen river smile snow star stone sugar table tiger train water wheel window".split()
@@ -33,7 +34,7 @@ def task_rows(count: int, seed: int = 0) -> list[dict]:
 def task_reward(completion: str, row: dict) -> float:
     """1 if the reply names the right word and no other word of the list, else 0."""
     require({"words", "answer"} <= row.keys(), 'the built-in task\'s rows have "words" and "answer"; this one does not')
-    return float(set(re.findall(r"\w+", completion.lower())) & set(row["words"]) == {row["answer"]})
+    return float(set(re.findall(r"\w+", without_thoughts(completion).lower())) & set(row["words"]) == {row["answer"]})
 
 
 def is_task(path: str, cache_dir: str) -> bool:

@@ -122,14 +122,14 @@ def render(tokenizer: Tokenizer, messages: list[dict], tools: list | None = None
         return tokenizer.jinja.render(given, messages=messages, add_generation_prompt=generate)
 
 
-def for_row(tokenizer: Tokenizer, row: Row) -> Tokenizer:
+def for_row(tokenizer: Tokenizer, row: Row, **changes: Any) -> Tokenizer:
     """A copy with the row's own template arguments, whose remarks go to the row. It shares what is slow to make."""
     args = as_json(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     require(isinstance(args, dict), '"chat_template_kwargs" must be an object')
     for name in ("size", "literal", "jinja", "stops", "thought_keys"):
         getattr(tokenizer, name)
     state = vars(twin := copy.copy(tokenizer))
-    state.update(remarks=row.remarks, args=tokenizer.args | {k: v for k, v in args.items() if v is not None})
+    state.update(changes, remarks=row.remarks, args=tokenizer.args | {k: v for k, v in args.items() if v is not None})
     if twin.args != tokenizer.args:
         del state["turn_markers"], state["thought_keys"]
         row.remarks.add('with its own "chat_template_kwargs"')

@@ -54,12 +54,16 @@ def generate(server, body):
     first = {
         "short": [],
         "abort": [(ids, logps, "abort")],
+        "abort at once": [([], [], "abort")],
+        "empty": [([], [], "length")],
         "no log-probs": [(ids, logps[:-1], finish)],
         "null log-prob": [(ids, [None, *logps[1:]], finish)],
-        "unknown id": [([9999, *ids[1:]], logps, finish)],
+        "unknown id": [([151708, *ids[1:]], logps, finish)],
         "cut": [([9], [-1.0], "length")],
     }
     replies = first.get(server.fault, [(ids, logps, finish)]) + rest
+    if server.fault == "abort all":
+        replies = [([], [], "abort")] * len(replies)
     if server.dialect == "vllm":
         return {"choices": [dict(token_ids=i, logprobs={"token_logprobs": p}, finish_reason=f) for i, p, f in replies]}
     return [

@@ -140,6 +140,16 @@ def hf_model(folder, family, kind="CausalLM", **options):
     return model, Path(folder)
 
 
+def brief_model(folder="model", template=None):
+    """A random model whose turns end after a few tokens."""
+    model, folder = hf_model(folder, "llama")
+    model.model.embed_tokens.weight.data[:, 0], model.lm_head.weight.data[2, 0] = 4.0, 0.8
+    model.save_pretrained(folder)
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    return model, folder
+
+
 def start(*parts, ranks=0, launcher="", script=ROOT / "train.py", log="log.txt", **options):
     """train.py as a process of its own; with `ranks`, under torchrun."""
     run = f"-m torch.distributed.run --nproc-per-node {ranks} {launcher or '--standalone'}" if ranks else ""

@@ -22,7 +22,7 @@ from nanorl.data import batch_numbers
 from nanorl.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("rows")
-FILES = sorted(ROOT.glob("docs/examples/*.py"))
+FILES = [path for path in sorted(ROOT.glob("docs/examples/*.py")) if "ALGORITHMS" in path.read_text()]
 REWARDS = torch.randn(4, 4, generator=torch.Generator().manual_seed(0)).index_fill(0, torch.tensor(2), 0.7)  # one flat
 ON_CPU = SimpleNamespace(device="cpu")
 

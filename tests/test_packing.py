@@ -12,13 +12,14 @@ from nanorl.packing import (
     Layout,
     Sample,
     as_sample,
-    by_position,
     by_sample,
     by_token,
     collate,
+    in_a_row,
     pack,
     packed_length,
     per_token,
+    places,
     split_group,
 )
 
@@ -71,7 +72,7 @@ def test_any_packing_gives_each_sample_the_logprobs_it_has_alone(seed):
         assert (batch.segments > 0).sum() <= max(layout.tokens, layout.width)
         packed = logprobs(batch)
         assert torch.equal(by_token(by_sample(packed, batch), batch), packed)
-        assert torch.equal(by_position(packed, batch)[batch.index] * per_token(batch), packed)
+        assert torch.equal(in_a_row(packed, batch)[0, places(batch)] * per_token(batch), packed)
         for names, row in zip(by_sample(batch.extra["name"], batch), by_sample(packed, batch)):
             expected = alone.pop(int(names[0]))
             assert_close(row[: len(expected)], expected, atol=1e-4, rtol=0)

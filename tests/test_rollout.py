@@ -18,7 +18,7 @@ from nanorl.config import Config
 from nanorl.errors import UserError
 from nanorl.hf import open_source, read_weights
 from nanorl.packing import by_sample
-from nanorl.rewards import load_rewards, number_reward, score, style_parts, style_reward
+from nanorl.rewards import load_rewards, score, style_parts, style_reward
 from nanorl.rollout import Reply, Sampler, torch_rollout, trim
 from nanorl.tasks import task_reward
 from nanorl.tokenizer import read_tokenizer, train_tokenizer, write_tokenizer
@@ -148,35 +148,6 @@ def test_a_reward_model_opens_elsewhere_and_drives_a_run(fresh, lora):
         [ours["judge"]] * len(judges), abs=1e-5
     )
     assert {"reward/model", "reward/style"} < metrics()[0].keys()
-
-
-@pytest.mark.parametrize(
-    "reply, answer, right",
-    [
-        ("So 1250.", "3 + 4\n#### 1,250", 1),
-        (r"\boxed{1{,}250} after 3 steps", "#### 1250", 1),
-        ("She makes $18.00", "#### 18", 1),
-        ("#### 7\nThat took 2 steps", 7, 1),
-        ("#### Step 1\nIt is 7", 7, 1),
-        ("it is -$5", "#### -5", 1),
-        ("10-5", "#### -5", 0),
-        ("about .5", "0.50", 1),
-        ("1,2,3", "3", 1),
-        ("18 or 19", "#### 18", 0),
-        (r"\boxed{\frac{1}{2}}", "1", 0),
-        ("it is 3/4", "4", 0),
-        ("no idea", "#### 0", 0),
-        ("0.00005", 0.00005, 1),
-        ("5", 0.00005, 0),
-        ("5", "5e-05", 0),
-        ("it is 3e5", 5, 0),
-        ("it is 2.5E3", 2500, 1),
-        (str(10**30 + 1), 10**30, 0),
-        pytest.param("9" * 5000 + "/" + "3" * 5000, 3, 1, id="long"),
-    ],
-)
-def test_the_number_reward(reply, answer, right):
-    assert number_reward(reply, {"answer": answer}) == right
 
 
 def test_the_style_and_task_rewards():

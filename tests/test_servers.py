@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from nanorl.config import Config
 from nanorl.errors import UserError
+from nanorl.packing import distinct
 from nanorl.servers import check_server
 
 dialects = pytest.mark.parametrize("dialect", ["sglang", "vllm"])
@@ -98,10 +99,9 @@ def test_filters_and_bf16_raise_no_alarm(fresh, dialect, flags):
         ("refuse", "Status 400, body: .*too long"),
         ("malformed", "malformed.*Status 200, body: .*hello"),
         ("short", "15 replies came for 16"),
-        ("abort", "ended with 'abort'"),
+        ("abort all", "16 of the server's 16 replies are left out: 16 ended with 'abort'"),
         ("no log-probs", "lacks log-probs"),
         ("null log-prob", "lacks log-probs"),
-        ("unknown id", "unknown ids"),
         ("cut", "does not end at"),
         ("reload fails", "did not take the new weights"),
         ("drop", "failed 3 times"),
@@ -118,6 +118,30 @@ def test_a_fault_ends_the_run_which_can_then_go_on(fresh, dialect, fault, messag
             fit(*flags, "--steps 2", "--rollout-timeout 1" * (fault in ("slow", "down")))
         server.fault = ""
         assert [line["step"] for line in fit(*flags, "--steps 2")] == [1, 2]
+
+
+@dialects
+@pytest.mark.parametrize(
+    "algo, fault, cause",
+    [
+        ("grpo", "unknown id", "had an id beyond the tokenizer's 261"),
+        ("grpo", "abort", "ended with 'abort'"),
+        ("ppo", "abort at once", "ended with 'abort'"),
+        ("distill-on-policy", "empty", "came empty"),
+    ],
+)
+def test_an_ordinary_event_costs_one_reply_which_is_counted(fresh, dialect, algo, fault, cause, capsys):
+    with serve(dialect, fresh, fault=fault) as server:
+        run, state = setup(job(algo, fresh), server.flags, "--out other --passes 1")
+        batches = distinct(prepare(run, state))
+        lines = fit(job(algo, fresh), server.flags)
+    replies = 4 * run.cfg.group_size
+    assert sum(len(batch.sample.unique()) for batch in batches) == replies - 1
+    assert all(line["left_out"] == 1 and line["updates"] and line["rollout_gap"] < 1e-4 for line in lines)
+    assert f"1 of the server's {replies} replies are left out: 1 {cause}" in capsys.readouterr().out
+    lost, *others = metrics(name="samples.jsonl")[:replies]
+    assert (lost["left_out"], lost["reward"]) == (cause, None)
+    assert lines[0]["reply_length"] == pytest.approx(np.mean([record["length"] for record in others]))
 
 
 def test_the_key_reaches_the_server_and_nothing_else(fresh, monkeypatch, capsys):

@@ -3,12 +3,15 @@
 python tests/bench/compare.py --gsm8k train.jsonl [--only sft dpo] [--steps 4]
 """
 
+import asyncio
+import io
 import json
 import math
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +21,13 @@ from sides import CUDA, now
 from workloads import build
 
 from nanorl.compute import keep_freed_memory
+from nanorl.data import take
+from nanorl.experience import sample_episodes, score_episodes
 from nanorl.hf import count_experts, open_source, tensor_shapes
+from nanorl.launch import configure
 from nanorl.model import project
+from nanorl.run import load_weights, plan
+from nanorl.train import ALGORITHMS
 
 USUAL = (
     "sft",
@@ -76,6 +84,26 @@ def figures(result, start):
     return medians | dict(first=seconds[0], peak=result["peak"], loss=steps[0]["loss"])
 
 
+async def awaits(completion, row):
+    return await asyncio.sleep(0.5, 1.0)
+
+
+def sleeps(completion, row):
+    return time.sleep(0.5) or 1.0
+
+
+def slow_rewards(scratch):
+    """The time that a step takes to score 32 replies, with a reward that waits half a second for each."""
+    for name, more in [("awaits", ""), ("sleeps", "--reward-workers 32")]:
+        flags = f"--algo grpo --model tiny --group-size 8 --cache-dir {scratch} --reward {__file__}:{name} {more}"
+        with redirect_stdout(io.StringIO()):
+            run, state = load_weights(plan(configure(flags.split(), ALGORITHMS), ALGORITHMS["grpo"]))
+        examples = take(run.data, np.arange(4))
+        episodes, start = sample_episodes(run, state.params, examples, 0), time.time()
+        rewards, _ = score_episodes(run, examples, episodes)
+        print(f"{rewards.numel()} replies, with a reward that {name} 0.5 s: scored in {time.time() - start:.2f} s.")
+
+
 def main(gsm8k: Path | None = None, only: tuple[str, ...] = USUAL, steps: int = 12 if CUDA else 4):
     """On the CPU, `gsm8k` is GSM8K's train.jsonl. `only` also takes lora-long."""
     best, problems = ceiling(), []
@@ -106,6 +134,8 @@ def main(gsm8k: Path | None = None, only: tuple[str, ...] = USUAL, steps: int = 
                 # The two sides sample different replies, so RL's losses are compared in the tests, on shared ones.
                 if loss and abs(row["loss"] - ours["loss"]) > (2e-2 if CUDA else 1e-3):
                     problems.append(f"{name}: the first losses differ")
+        print()
+        slow_rewards(scratch)
     sys.exit("\n".join(problems) or None)
 
 

@@ -1,0 +1,73 @@
+"""Calling the user's rewards and environments, many at once. Results keep the order of the calls."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from threading import Event, Thread
+from typing import Any, NamedTuple
+
+from nanorl.errors import UserError, users_code
+
+ASYNC_WORKERS = 32
+
+
+class Call(NamedTuple):
+    about: str  # for an error's message
+    function: Callable  # plain or async
+    args: tuple = ()
+
+
+@cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for good, since an async client stays tied to its first loop. It has its own thread, as a notebook needs."""
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def is_async(function: Callable) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def result_of(call: Call, loop: asyncio.AbstractEventLoop | None = None) -> Any:
+    async def awaited(result: Awaitable) -> Any:
+        with users_code(call.about):
+            return await result
+
+    with users_code(call.about):
+        result = call.function(*call.args)
+    if inspect.isawaitable(result):
+        return asyncio.run_coroutine_threadsafe(awaited(result), loop or event_loop()).result()
+    return result
+
+
+def try_all(calls: list[Call], workers: int | None, give_up: bool = True) -> list:
+    """Each call's result or its error. With `give_up`, calls that have not begun by the first error give None."""
+    workers = workers or (ASYNC_WORKERS if any(is_async(call.function) for call in calls) else 1)
+    failed, loop = Event(), event_loop() if workers > 1 else None  # made here, or several threads would each make one
+
+    def attempt(call: Call) -> Any:
+        try:
+            return None if give_up and failed.is_set() else result_of(call, loop)
+        except UserError as error:
+            failed.set()
+            return error
+
+    if workers == 1:
+        return [attempt(call) for call in calls]
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(attempt, calls))
+
+
+def without_errors(results: list) -> list:
+    """`results`, unless one is an error, which is then raised."""
+    for result in results:
+        if isinstance(result, UserError):
+            raise result
+    return results
+
+
+def call_all(calls: list[Call], workers: int | None) -> list:
+    return without_errors(try_all(calls, workers))
