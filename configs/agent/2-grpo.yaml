@@ -6,12 +6,14 @@ eval-data: dataset/agent/held-out.jsonl
 env: docs/examples/calculator.py:Calculator
 reward: number
 out: runs/agent/grpo
-steps: 20
+steps: 24
+eval-every: 8
 batch-size: 8
 group-size: 4
 max-turns: 2
-max-new-tokens: 48
-temperature: 1.0
+max-new-tokens: 56
+temperature: 1.2 # SFT leaves the model sure of its wrong guesses
 beta: 0.0
 lr: 2e-5
+lr-floor: 0.3
 decode-rows: 100

@@ -1,13 +1,19 @@
-"""Writes the agent's data to dataset/agent/: calls on bare sums for SFT, and word problems for GRPO and evaluation.
+"""Writes the agent's data to dataset/agent/: solved problems for SFT, and other stories for GRPO and evaluation.
 
-No word problem is ever shown solved, so which sum it asks for is left for GRPO to find out.
+Those are never shown solved, so which operation each asks for is left for GRPO to find out.
 """
 
 import json
 import random
 from pathlib import Path
 
-PROBLEMS = {
+SHOWN = {
+    "+": ["A jar holds {} beans. Tom puts in {}. What is the new count?"],
+    "-": ["A rope of {} inches loses {}. What is its length?"],
+    "*": ["Each of {} boxes weighs {} grams. What do they weigh?"],
+    "/": ["Cut {} yards into {} equal parts. How long is one?"],
+}
+ASKED = {
     "+": [
         "A town had {} people, and {} more moved in. How many live there now?",
         "Ana has {} stamps and Ben has {}. How many do they have together?",
@@ -28,20 +34,19 @@ PROBLEMS = {
 
 
 def sums(count: int) -> list[tuple[int, str, int, int]]:
-    """(a, operator, b, result), all different."""
+    """(a, operator, b, result), all different. Always b divides a, so the numbers do not give the operator away."""
     rng, found = random.Random(0), dict[tuple, None]()
     while len(found) < count:
-        operator = "+-*/"[len(found) % 4]
-        x, y = (rng.randint(112, 989) if operator in "*/" else rng.randint(1112, 9889) for _ in range(2))
-        a, b, result = {"+": (x, y, x + y), "-": (x + y, y, x), "*": (x, y, x * y), "/": (x * y, y, x)}[operator]
-        found[a, operator, b, result] = None
+        operator, b = "+-*/"[len(found) % 4], rng.randint(112, 989)
+        a = b * rng.randint(112, 989)
+        found[a, operator, b, {"+": a + b, "-": a - b, "*": a * b, "/": a // b}[operator]] = None
     return list(found)
 
 
 def shown(a: int, operator: str, b: int, result: int) -> dict:
     call = {"name": "calc", "arguments": {"expression": f"{a} {operator} {b}"}}
     messages = [
-        {"role": "user", "content": f"What is {a} {operator} {b}?"},
+        {"role": "user", "content": random.Random(a).choice(SHOWN[operator]).format(a, b)},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": str(result)},
         {"role": "assistant", "content": f"It is {result}."},
@@ -50,7 +55,7 @@ def shown(a: int, operator: str, b: int, result: int) -> dict:
 
 
 def asked(a: int, operator: str, b: int, result: int) -> dict:
-    return {"question": random.Random(a + b).choice(PROBLEMS[operator]).format(a, b), "answer": result}
+    return {"question": random.Random(a).choice(ASKED[operator]).format(a, b), "answer": result}
 
 
 if __name__ == "__main__":
