@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -13,8 +14,19 @@ from nanorl.errors import UserError, users_code
 ASYNC_WORKERS = 32
 
 
+class About(NamedTuple):
+    """What an error's message says of a call. It is put in words only then, since a row may be large."""
+
+    row: dict
+    reply: str | None = None
+
+    def __str__(self) -> str:
+        reply = "" if self.reply is None else f" and the reply {self.reply!r}"
+        return f"on the row {json.dumps(self.row, ensure_ascii=False)[:2000]}{reply}"
+
+
 class Call(NamedTuple):
-    about: str  # for an error's message
+    about: About
     function: Callable  # plain or async
     args: tuple = ()
 

@@ -1,6 +1,7 @@
 """Rewards that say right or wrong by a row's "answer", and the check that they can use every row's."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -26,24 +27,39 @@ def number_reward(completion: str, row: dict) -> float:
     return float(final_number(completion) == right)
 
 
+def latex_of(row: dict) -> str:
+    """The row's "answer", with its mathematics marked. Taken as bare LaTeX, `18 eggs` would be a product."""
+    answer = answer_of(row)
+    if "\\boxed" in answer:
+        return answer
+    answer = answer.rpartition("####")[2].strip()
+    if re.search(r"(?<!\\)(\$.+\$|\\[(\[])", answer):
+        return answer
+    bare = re.sub(r"\{[^{}]*}", "", answer)
+    if re.search(r"(^|\s)[a-zA-Z]{3,}", bare) and re.search(r"\d", bare):
+        number = final_number(answer)
+        require(number is not None, f'"answer" mixes words and mathematics: {answer[-60:]!r}. Box its result')
+        answer = str(number)
+    return f"\\boxed{{{answer}}}"
+
+
 def equivalent(pairs: list[tuple[str, str]]) -> list[bool | None]:
     """math-verify's verdict on each (answer, reply). None if it cannot read the answer, or runs out of time."""
+    # Outside marked LaTeX it would read 2\sqrt{3} as 2, so it looks there only in a reply that has a plain number.
+    requests = [json.dumps([answer, reply, final_number(reply) is None]) + "\n" for answer, reply in pairs]
+    command = [sys.executable, "-P", math_worker.__file__]  # as a file, which spares it importing torch
     verdicts: list[bool | None] = []
-    while rest := pairs[len(verdicts) :]:
-        command = [sys.executable, "-P", math_worker.__file__]  # as a file, which spares it importing torch
-        lines = "".join(json.dumps(pair) + "\n" for pair in rest)
+    while lines := "".join(requests[len(verdicts) :]):
         worker = subprocess.run(command, input=lines, capture_output=True, text=True, process_group=0)
         timed_out = worker.returncode == -signal.SIGALRM
-        require(
-            timed_out or not worker.returncode, f"math-verify ended with {worker.returncode}: {worker.stderr[-300:]}"
-        )
+        require(timed_out or not worker.returncode, f"math-verify failed ({worker.returncode}): {worker.stderr[-300:]}")
         verdicts += [*map(json.loads, worker.stdout.splitlines()), *[None] * timed_out]
     return verdicts
 
 
 def math_rewards(completions: list[str], rows: list[dict]) -> list[float | None]:
     """1 for each reply that is mathematically equivalent to its row's "answer", else 0."""
-    verdicts = equivalent([(answer_of(row), without_thoughts(text)) for text, row in zip(completions, rows)])
+    verdicts = equivalent([(latex_of(row), without_thoughts(text)) for text, row in zip(completions, rows)])
     if slow := verdicts.count(None):
         say(f"warning: math-verify gave up on {slow} of the replies, after {math_worker.SECONDS} s each. They score 0.")
     return [float(bool(verdict)) for verdict in verdicts]
@@ -55,16 +71,15 @@ def unusable(checker: str, rows: Iterable[dict]) -> Iterator[tuple[int, str]]:
     for number, row in enumerate(rows):
         try:
             if checker == "math":
-                for_math.setdefault(answer_of(row), []).append(number)
+                for_math.setdefault(latex_of(row), []).append(number)
             else:
                 {"task": task_reward, "number": number_reward}[checker]("", row)
         except UserError as error:
             yield number, str(error)
     if checker == "math":
         extra("math_verify", "math")
-        answers = [answer for answer in for_math if not answer.isdigit()]
+        answers = [answer for answer in for_math if not re.fullmatch(r"\\boxed\{\d+}", answer)]
         for answer, verdict in zip(answers, equivalent([(answer, "") for answer in answers])):
             if verdict is None:
-                yield from (
-                    (number, f'math-verify cannot read "answer": {answer[-60:]!r}') for number in for_math[answer]
-                )
+                cause = f'math-verify cannot read "answer": {answer[-60:]!r}'
+                yield from ((number, cause) for number in for_math[answer])

@@ -40,6 +40,7 @@ from nanorl import (
     rows,
 )
 from nanorl.algorithm import Algorithm
+from nanorl.calls import About
 from nanorl.compute import Compute
 from nanorl.config import Config
 from nanorl.data import Example
@@ -126,6 +127,10 @@ def collect(run: Run, params: Params, examples: list[Example], step: int) -> tup
 def judge(tokenizer: Tokenizer, rewards: dict, examples: list[Example], replies: list[list]) -> list[list[dict]]:
     episodes = [[with_reply(opening(e), reply, tokenizer) for reply in group] for e, group in zip(examples, replies)]
     return distributed.together(lambda: experience.reward_records(tokenizer, rewards, examples, episodes))
+
+
+def describe(completion: str, row: dict) -> str:
+    return str(About(row, completion))
 
 
 def spread_(name: str, values: Tensor, groups: list[Group]) -> None:
@@ -283,7 +288,7 @@ vars(forward).update(Recompute=Recompute)
 vars(hf).update(write_adapter=write_adapter, head_width=families.head_width, count_experts=families.count_experts)
 vars(rows).update({name: vars(formats)[name] for name in "MAX_ROW TOO_LONG unique_keys read_rows read_values".split()})
 vars(rows).update(keys_of=columns.keys_of)
-vars(rewards).update(final_number=numerals.final_number, NUMBER=numerals.NUMBER.pattern)
+vars(rewards).update(describe=describe, final_number=numerals.final_number, NUMBER=numerals.NUMBER.pattern)
 vars(model).update(attend=attend, block=block, hidden_states=hidden_states)
 vars(optim).update(adamw_=adamw_)
 vars(packing).update(attention_masks=attention_masks, by_sample=by_sample, by_token=by_token)

@@ -47,7 +47,7 @@ def opening(example: Example) -> Episode:
 
 def with_reply(episode: Episode, reply: Reply, tokenizer: Tokenizer) -> Episode:
     if reply.left_out:
-        return replace(episode, labels=[IGNORE] * len(episode.ids), logprobs=[], over=True, left_out=reply.left_out)
+        return replace(episode, labels=[IGNORE] * len(episode.ids), logprobs=[], left_out=reply.left_out)
     text = decode(tokenizer, reply.ids[:-1] if reply.finished else reply.ids)
     return replace(
         episode,
@@ -99,10 +99,9 @@ def play(
             uniform = next_uniform(streams, group, limit)[playing].view(-1, alike, limit)
             for i, reply in zip(playing, chain(*generate(contexts, uniform))):
                 episodes[i] = with_reply(episodes[i], reply, tokenizer)
-            turns = {
-                i: (envs[i], episodes[i].messages[-1]["content"], rows[i]) for i in playing if not episodes[i].over
-            }
-            for i, outcome in zip(turns, step_all(list(turns.values()), cfg.reward_workers)):
+            playing = [i for i in playing if not episodes[i].left_out]
+            turns = [(envs[i], episodes[i].messages[-1]["content"], rows[i]) for i in playing]
+            for i, outcome in zip(playing, step_all(turns, cfg.reward_workers)):
                 episodes[i] = with_outcome(episodes[i], outcome, rows[i], tokenizer, cfg)
             if not (playing := [i for i in playing if not episodes[i].over]):
                 break

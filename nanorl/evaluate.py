@@ -74,7 +74,7 @@ def score_answers(
     With --eval-samples, also pass@k. Every evaluation draws the same random numbers.
     """
     examples = take(questions, np.arange(len(questions.lengths)))
-    env = env or (load_function(cfg.env) if cfg.env else None)
+    env = env or (load_function(cfg.env) if cfg.env else None)  # the first release's train.py passes none
     # On the built-in task the right answers are known, whatever the rewards are.
     checker = next(iter(checkers(rewards)), None if cfg.data or cfg.eval_data else "task")
 
@@ -87,14 +87,13 @@ def score_answers(
             records += reward_records(tokenizer, rewards, some, episodes, bool(env))
         for example, group in zip(examples, records):
             for record in group:
-                record |= {
-                    "asked": prompt_of(example.row)[-1]["content"],
-                    "right": is_right(record, example.row, checker),
-                }
+                record["asked"] = prompt_of(example.row)[-1]["content"]
+                record["right"] = is_right(record, example.row, checker)
         return records
 
     sampler = Sampler(tokenizer.size, tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
-    groups = from_all_ranks(together(lambda: answers(1, Sampler(sampler.vocab, sampler.stops) if greedy else sampler)))
+    first = Sampler(tokenizer.size, tokenizer.stops) if greedy else sampler
+    groups = from_all_ranks(together(lambda: answers(1, first)))
     for (record,) in groups[:4]:
         scores = summary(record["rewards"], list(record["rewards"]))
         say(f"  {record['asked'][:200]!r} -> {record['reply'][:200]!r}  {scores}")

@@ -14,6 +14,7 @@ from nanorl.columns import filled
 from nanorl.config import Config
 from nanorl.data import Dataset, open_dataset, split_off
 from nanorl.encoders import encode_prompt, is_prompt, offering
+from nanorl.environments import tools_on_offer
 from nanorl.errors import EXPECTED, UserError, blame, require
 from nanorl.families import is_classifier
 from nanorl.formats import read_rows
@@ -62,7 +63,7 @@ def open_data(
     cfg: Config, algo: Algorithm, tokenizer: Tokenizer, env: Callable | None = None
 ) -> tuple[Dataset, Dataset | None, Dataset | None]:
     """The training data, the held-out data and the held-out questions."""
-    files, held_files, encode = cfg.data, cfg.eval_data, offering(getattr(env, "tools", None), algo.encode)
+    files, held_files, encode = cfg.data, cfg.eval_data, offering(tools_on_offer(env), algo.encode)
     if not files:
         train, held = task_files(cfg.cache_dir)
         files, held_files = (train,), held_files or (held,)
@@ -87,7 +88,7 @@ def open_data(
 
 
 def open_questions(paths: Sequence[str], tokenizer: Tokenizer, cfg: Config, env: Callable | None) -> Dataset:
-    questions = open_dataset(paths, offering(getattr(env, "tools", None), encode_prompt), tokenizer, cfg)
+    questions = open_dataset(paths, offering(tools_on_offer(env), encode_prompt), tokenizer, cfg)
     check_answers(paths, questions, cfg)
     return questions
 

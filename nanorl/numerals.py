@@ -14,13 +14,14 @@ NUMBER = re.compile(
 # From the ways that a number is dressed to plain text, in this order.
 UNDRESS = [
     (r"\{,}|,\\!|(?<=\d)(?:\\[, ]|[\u2009\u202f])(?=\d{3}(?!\d))", ","),  # between thousands
+    (r"- (?=\\[dt]?frac)", "-"),
+    (r"(?<=\d)(?=\\[dt]?frac)", " "),  # a mixed number
     (r"\\(?:text\w*|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)}", r" \1 "),
     (r"\\?[$%]|[€£¥₹°]|\^(?:\\circ|\{\\circ})|\\[][()!]|\\(?:left|right|displaystyle)\b|(?<!\d)\*\*|\*\*(?!\d)", ""),
-    (r"\\[,;: ]|[~\t\xa0]", " "),
+    (r"\\[,;: ]|[~\t\xa0]|\\(?:approx|q?quad|[rR]ightarrow|implies|end\{[^}]*})", " "),
     (r"[−–]", "-"),
     (r"\b([ckm]?m|in|ft|yd|mi|units?|inches|feet|meters?) *(?:\^[23]|\^\{[23]}|[²³])", r"\1"),
-    (r"\\[dt]?frac *(?:(\d)|\{ *(-?[\d.,]+) *}) *(?:(\d)|\{ *([\d.,]+) *})", r" \1\2/\3\4"),
-    (r"- (?=[\d.,]+/\d)", "-"),
+    (r"\\[dt]?frac *(?:(\d)|\{ *(-?[\d.,]+) *}) *(?:(\d)|\{ *([\d.,]+) *})", r"\1\2/\3\4"),
     (r" +", " "),
 ]
 OPERAND = r"(?:[\d)}π]|(?<![\w<'])[a-zA-Z])"
@@ -29,11 +30,11 @@ OPERATOR = r"(?:[-+*×·÷/±<>≤≥≠]|[<>]=|\*\*)"
 BEFORE = [
     r"[a-zA-Z^√/±]|\w[-_]|\^\(?-?|√\(|\d[ :.]|\d or ",  # x2, 2^10, 10-5, 3:30, 18 or 19
     rf"{OPERAND} ?{OPERATOR} ?\(?|\d x |= - ",
-    r"[\w}^]\{[^}]*|\\(?!approx|q?quad|[rR]ightarrow|implies)[a-zA-Z]+ ?\(?|\b(?:sqrt|log|ln|sin|cos|tan|exp) ?\(?",
+    r"[\w}^]\{[^}]*|\\[a-zA-Z]+ ?\(?|\b(?:sqrt|log|ln|sin|cos|tan|exp) ?\(?",
     r"(?<![\d,])\d+,|[(\[][^()\[\]]*\d, ?",  # 3,14 and (1, 2)
 ]
 AFTER = [
-    r"[\^²³_(]|[a-fi-ln-rt-zA-KM-Z]\b| ?[√π∞]| ?\\(?!q?quad|end)[a-zA-Z]",  # 2x, but not 2m or 2kg
+    r"[\^²³_(]|[a-fi-ln-rt-zA-KM-Z]\b| ?[√π∞]| ?\\[a-zA-Z]",  # 2x, but not 2m or 2kg
     rf" ?{OPERATOR} ?(?:[(√π\\]|(?![aI] )[a-zA-Z]\b(?!>))|\)?\^",
     r" ?(?:pi|sqrt|squared|cubed|dozen|hundred|thousand|[mb]illion|trillion|and a half)\b",
 ]

@@ -12,7 +12,7 @@ from nanorl.config import parse_flags
 from nanorl.errors import blame, one_line_errors, require
 
 # Each algorithm logs only some of these.
-CURVES = "reward accuracy loss margin kd kl reply_length entropy value_loss balance rollout_gap grad_norm".split()
+CURVES = "reward accuracy loss margin kd kl turns reply_length entropy value_loss balance rollout_gap grad_norm".split()
 
 
 @dataclass(frozen=True)

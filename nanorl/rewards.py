@@ -1,7 +1,6 @@
 """Rewards. Each is `fn(completion, row) -> float | None`, or a reward model, and they add up."""
 
 import copy
-import json
 import math
 import re
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nanorl.calls import Call, call_all
+from nanorl.calls import About, Call, call_all
 from nanorl.chat import scored_sample
 from nanorl.checkers import math_rewards, number_reward
 from nanorl.compute import Compute, frozen
@@ -62,7 +61,7 @@ def as_score(value: Any) -> float | None:
 
 
 def call_each(function: Callable, completions: list[str], rows: list[dict], workers: int | None = None) -> list:
-    calls = [Call(describe(text, row), function, (text, copy.deepcopy(row))) for text, row in zip(completions, rows)]
+    calls = [Call(About(row, text), function, (text, copy.deepcopy(row))) for text, row in zip(completions, rows)]
     values = []
     for call, value in zip(calls, call_all(calls, workers)):
         with blame(call.about, Exception):
@@ -92,11 +91,6 @@ def call_model(
     if (abs(values) > clip).any():
         warn(f"warning: a reward model's scores beyond ±{clip:g} are clamped, so they tie. See --reward-clip.")
     return values.clip(-clip, clip).tolist()
-
-
-def describe(completion: str | None, row: dict) -> str:
-    reply = "" if completion is None else f" and the reply {completion!r}"
-    return f"on the row {json.dumps(row, ensure_ascii=False)[:2000]}{reply}"
 
 
 def load_rewards(
@@ -145,6 +139,7 @@ def score(
             values = reward(opened if name in checkers(rewards) else completions, rows)
             for part, value, completion, row in zip(parts, values, completions, rows):
                 if value is not None:
-                    require(math.isfinite(value), f"{describe(completion, row)}: it returned {value}")
+                    with blame(About(row, completion)):
+                        require(math.isfinite(value), f"it returned {value}")
                     part[name] = value
     return parts

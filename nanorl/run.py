@@ -17,6 +17,7 @@ from nanorl.config import Config
 from nanorl.data import Dataset, steps_per_epoch
 from nanorl.distributed import all_sum, gather, world_size
 from nanorl.encoders import is_prompt
+from nanorl.environments import tools_on_offer
 from nanorl.episodes import Generate
 from nanorl.errors import require
 from nanorl.files import load_function
@@ -148,7 +149,7 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
     data, held_out, questions = open_data(cfg, algo, source.tokenizer, env)
     if not algo.samples and is_prompt(read_example(data.shards[0], 0)[0]):
         algo = replace(algo, samples=True)
-    check_sampling(cfg, algo, hasattr(env, "tools"))
+    check_sampling(cfg, algo, bool(tools_on_offer(env)))
     chats = has_chats(algo, data, source.tokenizer)
     if ignored := ignored_flags(cfg, algo, bool(source.arch.experts_per_token), chats or bool(questions)):
         say(f"warning: this run of --algo {cfg.algo} ignores {', '.join(ignored)}.")

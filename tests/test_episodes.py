@@ -380,6 +380,7 @@ def test_one_ranks_environment_stops_both_with_its_traceback(fresh):
         (([], 0, False, {}), "list of messages"),
         (([], "1", True), "not a number"),
         (([], math.nan, True), "the reward nan"),
+        (([{"role": "user", "content": "No.", "at": math}], 0, False), "not JSON serializable"),
         ((["No."], 0, False), "a role and content"),
         (([{"role": "env", "content": "No."}], 0, False), "unknown role"),
     ],

@@ -66,7 +66,7 @@ def test_the_number_reward(reply, answer, right):
 PLAIN = {
     2.5: [r"2\frac{1}{2}", r"2 \dfrac{1}{2}", "2 1/2", "2½", r"\frac52", r"\frac{5}2", "2.50", r"\tfrac{7.5}{3}"],
     -0.5: [r"-\frac12", r"\frac{-1}{2}", "−0.5", "–.5", "-1/2", r"-\$0.50", r"\left(-\frac{1}{2}\right)"],
-    -2.5: [r"-2\frac{1}{2}"],
+    -2.5: [r"-2\frac{1}{2}", r"- \frac{5}{2}"],
     1250: ["1,250", "1{,}250", r"1,\!250", r"1\,250", "1.25e3", "€1,250", r"\$1,250.00", "1250."],
     18: [r"\text{18}", r"\mathbf{18}", r"18 \text{ eggs}", r"18\%", "18%", r"18^\circ", "18°", "18kg", "18 m", "x = 18"]
     + [r"18\text{ cm}^2", "18 m²", "18/hour", "18 miles per hour", "**18**", "$18$", r"\(18\)", r"18\,\mathrm{km}"],
@@ -112,7 +112,18 @@ def test_a_number_is_read_however_it_is_dressed_and_nothing_else_is(form):
 
 @pytest.mark.parametrize(
     "text",
-    ["3 + 4 = 7.", "<answer>7</answer>", "<b>7</b>", "2 steps:\n- 7", "It's 7!", "7 (seven)", "Answer - 7", "(7)"]
+    [
+        "3 + 4 = 7.",
+        "<answer>7</answer>",
+        "<b>7</b>",
+        "2 steps:\n- 7",
+        "It's 7!",
+        "7 (seven)",
+        "Answer - 7",
+        "- 14/2",
+        r"x\approx\frac{14}{2}",
+        "(7)",
+    ]
     + ["答案是7个", r"x \approx 7", "She has 7 - a lot", "<<3+4=7>>7 eggs", '{"answer": 7}', "Step 2: **7**", "2. 7"],
 )
 def test_prose_around_a_number_does_not_hide_it(text):
@@ -161,6 +172,11 @@ MATH = [
     ("9", r"<think>\boxed{9}</think> I cannot tell.", 0),
     ("9", r"<think>\boxed{7}</think> The answer is $9$.", 1),
     ("9", "", 0),
+    ("2", r"The answer is 2\sqrt{3}", 0),
+    ("The answer is 18", r"\boxed{18}", 1),
+    ("1/2 cup", "It is 0.5", 1),
+    (r"\text{4:30 in the morning}", r"\boxed{\text{4:30 in the morning}}", 1),
+    ("no solution", r"\boxed{\text{no solution}}", 1),
 ]
 
 
@@ -183,7 +199,7 @@ def test_which_answers_a_checker_cannot_use():
 
     bad = [r"3\sqrt{2}", "yes", None, "", True, [1, 2], "1, 2", "2 and 3", "(1, 2)", "x^2 + 1", "12:30"]
     assert refused("number", 0, "18 eggs", "3 + 4 = 7", "2 and 5 make 7", "1,250", *bad) == bad
-    bad = [None, "", " ", r"\frac{1}{", "= = ="]
+    bad = [None, "", " ", r"\frac{1}{", "= = =", r"2\sqrt{3} meters"]
     assert refused("math", *(answer for answer, _, _ in MATH), *bad) == bad
 
 

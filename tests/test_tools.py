@@ -34,7 +34,7 @@ def results(reply):
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "llama3_2"])
 def test_a_call_is_read_as_the_template_writes_it_and_answered_in_its_format(name):
-    tokenizer, tools = tokenizer_for(name), load_function(CALCULATOR).tools
+    tokenizer, tools = tokenizer_for(name), load_function(CALCULATOR).tool_schemas
     calls = [{"type": "function", "function": call("6 * 7")}]
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": calls}]
     reply = decode(tokenizer, chat_sample(tokenizer, chat, tools).answer[:-1])

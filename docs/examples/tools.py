@@ -57,7 +57,7 @@ def with_tools(*functions):
     by_name = {function.__name__: function for function in functions}
 
     class Tools:
-        tools = [schema(function) for function in functions]  # nanorl offers these in every row that has none
+        tool_schemas = [schema(function) for function in functions]  # offered in every row that has no tools
 
         def __init__(self, row):
             pass
