@@ -99,6 +99,7 @@ def check_three_turns(model, folder, flags, tolerance=1e-4):
     episodes = sum(groups, [])
     assert sum(episode.turns == 3 for episode in episodes) >= len(episodes) / 2
     loss, theirs = 0, []
+    model.model.embed_tokens.padding_idx = None  # or that row, which is SmolLM2's end of turn, gets no gradient
     for group in groups:
         rewards = torch.tensor([sum(len(m["content"]) for m in e.messages[::2]) / 8 for e in group])
         for episode, advantage in zip(group, (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-4)):
@@ -134,16 +135,21 @@ def test_so_they_have_from_a_server_which_gets_its_weights_once(dialect):
     assert len(server.loaded) == 1 and sum("/generate" in call or "/v1/" in call for call in server.calls) == 3
 
 
+COUNTING = [  # short answers, so that most episodes get to their third turn
+    {"role": ("user", "assistant")[n % 2], "content": text}
+    for n, text in enumerate(["Name a fruit.", "Apple.", "Again, 1.", "Pear.", "Again, 2.", "Plum.", "Name a colour."])
+]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("url", ["", os.environ.get("NANORL_SGLANG_URL")], ids=["torch", "real_sglang"])
-def test_so_they_have_with_smollm2_itself(url):
+def test_so_they_have_with_smollm2_itself(url, monkeypatch):
     if url is None:
         pytest.skip("needs SGLang serving SmolLM2-135M-Instruct")
     flags = f"--rollout sglang --rollout-url {url}" if url else ""
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("helpers.sums", lambda _: [{"prompt": "Say hello, in one word."}])
-        check_three_turns(model, SMOL, f"--max-new-tokens 60 {flags}", tolerance=1e-3)
+    monkeypatch.setattr("helpers.sums", lambda _: [{"prompt": [{"role": "system", "content": ""}, *COUNTING]}])
+    check_three_turns(model, SMOL, flags, tolerance=1e-3)
 
 
 def test_ppo_carries_its_advantages_across_observations():
