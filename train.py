@@ -20,7 +20,7 @@ from torch import Tensor
 
 from nanorl import compat, cosine_lr, dpo_loss, gae, grpo_advantages, kd_loss, shifted_ce
 from nanorl.algorithm import Algorithm
-from nanorl.checkpoint import rescued, save, save_is_due
+from nanorl.checkpoint import keeping_step, rescued, save, save_is_due
 from nanorl.compute import jit
 from nanorl.data import Example, batch_numbers, take
 from nanorl.distributed import all_reduce_, all_sum, gather
@@ -331,7 +331,8 @@ def train(run: Run, state: State) -> int:
                 metrics = rescued(step_, run, state, flat)
                 last = state.step == run.steps
                 if last or cfg.eval_every and state.step % cfg.eval_every == 0:
-                    metrics |= evaluate(run, state)
+                    with keeping_step(run, state, report, metrics):
+                        metrics |= evaluate(run, state)
                 report(metrics)
                 keep_best(run, state, metrics)
                 require(state.bad_steps < 5, "5 steps in a row had no finite gradient; lower --lr or change --dtype")

@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from fractions import Fraction
 
 from nanorl import math_worker
 from nanorl.errors import UserError, extra, require
-from nanorl.numerals import final_number, is_list, without_thoughts
+from nanorl.numerals import final_number, is_ambiguous, without_thoughts
 from nanorl.report import say
 from nanorl.rows import as_text
 from nanorl.tasks import task_reward
@@ -22,9 +24,13 @@ def answer_of(row: dict) -> str:
 def number_reward(completion: str, row: dict) -> float:
     """1 if the reply's final number is that of the row's "answer", else 0."""
     right = final_number(answer := answer_of(row))
-    plain = right is not None and not is_list(answer)
+    plain = right is not None and not is_ambiguous(answer)
     require(plain, f'"answer" has no number that is plainly its one result: {answer[-60:]!r}. Try --reward math')
     return float(final_number(completion) == right)
+
+
+def as_fraction(number: Fraction) -> str:
+    return f"{Decimal(number.numerator)}/{Decimal(number.denominator)}"  # str refuses an int of over 4,300 digits
 
 
 def latex_of(row: dict) -> str:
@@ -37,10 +43,19 @@ def latex_of(row: dict) -> str:
         return answer
     bare = re.sub(r"\{[^{}]*}", "", answer)
     if re.search(r"(^|\s)[a-zA-Z]{3,}", bare) and re.search(r"\d", bare):
-        number = final_number(answer)
-        require(number is not None, f'"answer" mixes words and mathematics: {answer[-60:]!r}. Box its result')
-        answer = str(number)
+        if (number := final_number(answer)) is None:
+            raise UserError(f'"answer" mixes words and mathematics: {answer[-60:]!r}. Box its result')
+        answer = as_fraction(number)
     return f"\\boxed{{{answer}}}"
+
+
+def reply_for_math(text: str) -> str:
+    """Without thoughts, and with a last line of `#### result` as a box, since math-verify does not know that mark."""
+    text = without_thoughts(text)
+    if not (mark := re.search(r"####+ *(.+)\s*\Z", text)) or "\\boxed" in text:
+        return text
+    number = final_number(text)
+    return f"\\boxed{{{mark[1].strip('$. ') if number is None else as_fraction(number)}}}"
 
 
 def equivalent(pairs: list[tuple[str, str]]) -> list[bool | None]:
@@ -59,7 +74,7 @@ def equivalent(pairs: list[tuple[str, str]]) -> list[bool | None]:
 
 def math_rewards(completions: list[str], rows: list[dict]) -> list[float | None]:
     """1 for each reply that is mathematically equivalent to its row's "answer", else 0."""
-    verdicts = equivalent([(latex_of(row), without_thoughts(text)) for text, row in zip(completions, rows)])
+    verdicts = equivalent([(latex_of(row), reply_for_math(text)) for text, row in zip(completions, rows)])
     if slow := verdicts.count(None):
         say(f"warning: math-verify gave up on {slow} of the replies, after {math_worker.SECONDS} s each. They score 0.")
     return [float(bool(verdict)) for verdict in verdicts]

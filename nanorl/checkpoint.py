@@ -150,6 +150,17 @@ def rescue_on_error(run: Run, state: State) -> Iterator[None]:
 
 
 @contextmanager
+def keeping_step(run: Run, state: State, log: Callable, metrics: dict) -> Iterator[None]:
+    """If a reward or an environment fails in the block, the step that has just finished is still logged and saved."""
+    try:
+        yield
+    except UserError:  # all ranks have it
+        with rescue_on_error(run, state):
+            log(metrics)
+            raise
+
+
+@contextmanager
 def rescuing(run: Run, state: State) -> Iterator[Callable[[], None]]:
     """Until a step changes a tensor, the state is that of the last finished step, and a signal or an error saves it.
 

@@ -15,30 +15,34 @@ NUMBER = re.compile(
 UNDRESS = [
     (r"\{,}|,\\!|(?<=\d)(?:\\[, ]|[\u2009\u202f])(?=\d{3}(?!\d))", ","),  # between thousands
     (r"- (?=\\[dt]?frac)", "-"),
-    (r"(?<=\d)(?=\\[dt]?frac)", " "),  # a mixed number
-    (r"\\(?:text\w*|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)}", r" \1 "),
-    (r"\\?[$%]|[€£¥₹°]|\^(?:\\circ|\{\\circ})|\\[][()!]|\\(?:left|right|displaystyle)\b|(?<!\d)\*\*|\*\*(?!\d)", ""),
-    (r"\\[,;: ]|[~\t\xa0]|\\(?:approx|q?quad|[rR]ightarrow|implies|end\{[^}]*})", " "),
+    (r"(?<=\d)(?=\\[dt]?frac)|(?<=})(?=\d)", " "),  # so that no digits run into a fraction's
+    (r"\\(?:text\w*|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)}", r" \1 "),  # fonts
+    (r"\\?[$%]|[€£¥₹°]|\^(?:\\circ|\{\\circ})", ""),  # money, per cent and degrees
+    (r"\\[][()!]|\\(?:left|right|displaystyle)\b|(?<!\d)\*\*|\*\*(?!\d)", ""),  # markup
+    (r"\\[,;: ]|[~\t\xa0]|\\(?:approx|q?quad|[rR]ightarrow|implies|end\{[^}]*})", " "),  # what only separates
     (r"[−–]", "-"),
-    (r"\b([ckm]?m|in|ft|yd|mi|units?|inches|feet|meters?) *(?:\^[23]|\^\{[23]}|[²³])", r"\1"),
-    (r"\\[dt]?frac *(?:(\d)|\{ *(-?[\d.,]+) *}) *(?:(\d)|\{ *([\d.,]+) *})", r"\1\2/\3\4"),
+    (r"\b([ckm]?m|in|ft|yd|mi|units?|inches|feet|meters?) *(?:\^[23]|\^\{[23]}|[²³])", r"\1"),  # areas and volumes
+    (r"\\[dt]?frac *(?:(\d)|\{ *(-?[\d.,]+) *}) *(?:(\d)|\{ *([\d.,]+) *})", r"\1\2/\3\4"),  # \frac12, \frac{1}{2}
     (r" +", " "),
 ]
 OPERAND = r"(?:[\d)}π]|(?<![\w<'])[a-zA-Z])"
 OPERATOR = r"(?:[-+*×·÷/±<>≤≥≠]|[<>]=|\*\*)"
 # What makes a number part of something larger, if it stands just before it or just after.
 BEFORE = [
-    r"[a-zA-Z^√/±]|\w[-_]|\^\(?-?|√\(|\d[ :.]|\d or ",  # x2, 2^10, 10-5, 3:30, 18 or 19
-    rf"{OPERAND} ?{OPERATOR} ?\(?|\d x |= - ",
-    r"[\w}^]\{[^}]*|\\[a-zA-Z]+ ?\(?|\b(?:sqrt|log|ln|sin|cos|tan|exp) ?\(?",
+    r"[a-zA-Z_/±]|[-^√]\(?",  # x2, 10-5, 2^10
+    r"\d[ :.]|\d or ",  # 2 000, 3:30, 18 or 19
+    rf"{OPERAND} ?{OPERATOR} ?\(?|\d x |= - ",  # 3 + 4, x > 2
+    r"[\w}^]\{[^}]*|\\[a-zA-Z]+ ?\(?",  # \sqrt{2}, \pm 2
+    r"\b(?:sqrt|log|ln|sin|cos|tan|exp) ?\(?",
     r"(?<![\d,])\d+,|[(\[][^()\[\]]*\d, ?",  # 3,14 and (1, 2)
 ]
 AFTER = [
-    r"[\^²³_(]|[a-fi-ln-rt-zA-KM-Z]\b| ?[√π∞]| ?\\[a-zA-Z]",  # 2x, but not 2m or 2kg
-    rf" ?{OPERATOR} ?(?:[(√π\\]|(?![aI] )[a-zA-Z]\b(?!>))|\)?\^",
+    r"[a-fi-ln-rt-zA-KM-Z]\b",  # 2x, but not the units in 2m or 2kg
+    r"[²³_(]|\)?\^| ?[√π∞]| ?\\[a-zA-Z]",  # 2^n, 2\pi
+    rf" ?{OPERATOR} ?(?:[(√π\\]|(?![aI] )[a-zA-Z]\b(?!>))",  # 2 + x, but not "2 - a lot" or 2</b>
     r" ?(?:pi|sqrt|squared|cubed|dozen|hundred|thousand|[mb]illion|trillion|and a half)\b",
 ]
-UNIT = r"(?: ?(?!or\b|and\b)(?:[a-z]{2,}|[mgshL])\b| ?/ ?[a-z]{2,})*"
+UNIT = r"(?: ?(?:/ ?)?(?!or\b|and\b)(?:[a-z]{2,}|[mgshL])\b)*"  # miles per hour, km/h
 
 
 def without_thoughts(text: str) -> str:
@@ -93,7 +97,7 @@ def final_number(text: str) -> Fraction | None:
     return last_number(text)
 
 
-def is_list(text: str) -> bool:
-    """Whether it is several numbers and no words, such as `1, 2` or `2 and 3`."""
-    rest, count = NUMBER.subn("", undressed(text))
-    return count > 1 and not re.sub(r"and|[^\w=#]", "", rest)
+def is_ambiguous(text: str) -> bool:
+    """Whether it is several numbers and no words, as `1, 2` and `2 and 3` are, or may be a ledger's `(18)` or `18-`."""
+    rest, count = NUMBER.subn("", undressed(text).strip())
+    return rest in ("()", "-") or count > 1 and not re.sub(r"and|[^\w=#]", "", rest)

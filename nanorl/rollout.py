@@ -114,6 +114,7 @@ def generate_tokens(
         kept.clear()
         kept[key] = new_slots(model, compute, rows, size, limit, sampler.stops)
     slots = kept[key]
+    rows = min(round_up(rows, 8), len(slots.token))  # later turns have any number of replies
     prefill_(model, compute, slots, prompts, uniform)
     for count in range(1, limit + 1):
         span = longest + count - 1

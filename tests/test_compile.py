@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import fit, gradient, job, nudge_, prepare, setup, sums, untimed, write_rows
+from helpers import brief_model, fit, gradient, job, nudge_, prepare, setup, sums, untimed, write_rows
+from test_episodes import episodic
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -129,7 +130,7 @@ class Tape(TorchDispatchMode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--dtype bf16", "--lora-rank 2 --top-k 99 --top-p 0.99"])
+@pytest.mark.parametrize("flags", ["--dtype bf16", "--lora-rank 2 --top-k 99 --top-p 0.99", "episodes"])
 def test_a_run_records_each_shape_once_and_replays_see_new_weights_and_prompts(fresh, flags, monkeypatch):
     shapes = []
 
@@ -142,7 +143,10 @@ def test_a_run_records_each_shape_once_and_replays_see_new_weights_and_prompts(f
         shapes.append(step_.args[-2:])
         return tape.replay
 
-    flags = job("grpo", fresh, 12), flags, "--steps 5 --lr 1e-2 --max-new-tokens 100"
+    if flags == "episodes":  # each turn has another number of replies
+        flags = episodic("grpo", brief_model()[1], "Uneven", 12), "--steps 3 --max-len 200"
+    else:
+        flags = job("grpo", fresh, 12), flags, "--steps 5 --lr 1e-2 --max-new-tokens 100"
     monkeypatch.setattr(rollout, "can_record", lambda *_: True)
     monkeypatch.setattr(rollout, "record", lambda step_, slots: step_)
     fit(*flags, "--out unrecorded")

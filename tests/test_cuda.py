@@ -4,7 +4,8 @@ import warnings
 
 import pytest
 import torch
-from helpers import fit, gradient, job, nudge_, prepare, setup, sums, write_rows
+from helpers import brief_model, fit, gradient, job, nudge_, prepare, setup, sums, write_rows
+from test_episodes import episodic
 
 import train
 from nanorl import rollout
@@ -42,6 +43,14 @@ def test_rollouts_agree_with_the_trainer_and_each_shape_is_recorded_once(flags, 
     lines = fit(job("grpo", "tiny"), "--steps 4 --max-new-tokens 300 --group-size 8 --seed 1", flags)
     assert all(line["rollout_gap"] < 0.05 and line["updates"] for line in lines)
     assert len(shapes) == len(set(shapes)) and bool(shapes) == ("experts" not in flags)
+
+
+def test_episodes_agree_with_the_trainer_and_need_few_recordings(monkeypatch):
+    shapes, real = [], rollout.record
+    monkeypatch.setattr(rollout, "record", lambda step_, slots: shapes.append(step_.args[-2:]) or real(step_, slots))
+    lines = fit(episodic("ppo", brief_model()[1], "Uneven", 12), "--steps 4 --group-size 8 --max-len 200")
+    assert all(line["rollout_gap"] < 0.05 and line["turns"] > 1 for line in lines)
+    assert len(shapes) == len(set(shapes)) and {rows for rows, _ in shapes} <= {8, 16, 32}
 
 
 def test_later_steps_compile_nothing_and_wait_only_three_times():

@@ -7,6 +7,7 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -364,6 +365,23 @@ def test_an_environment_that_raises_is_closed_and_the_last_step_is_saved(fresh, 
         train.fit(**flags, env=Env, reward_workers=workers)
     assert len(closed) == len(started) >= 20 and set(closed) == set(started)
     assert os.listdir("out/checkpoints") == ["step-000001"]
+
+
+def test_one_that_raises_in_an_evaluation_costs_no_step(fresh):
+    lives = iter(range(99, 0, -1))
+
+    def make(row):
+        if "held" in row and next(lives) == 98:
+            raise OSError("down")
+        return SimpleNamespace(step=lambda reply: ([], len(reply), True))
+
+    flags = dict(algo="grpo", model=fresh, data=sums(), eval_data=[{"prompt": "?", "held": 1}], max_new_tokens=6)
+    flags |= dict(env=make, steps=3, eval_every=2)
+    with pytest.raises(UserError, match="OSError: down"):
+        train.fit(**flags, out="out")
+    assert os.listdir("out/checkpoints") == ["step-000002"]
+    assert [line["step"] for line in train.fit(**flags, out="out").metrics] == [0, 1, 2, 3]
+    assert same_weights("out", train.fit(**flags).model.parent)
 
 
 @pytest.mark.slow

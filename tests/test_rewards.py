@@ -101,6 +101,7 @@ NOT_PLAIN += [
     r"\log 2",
     "x_2",
 ]
+NOT_PLAIN += [r"-\frac{-1}{2}", r"\frac{1}{2}3", "-(2)"]
 
 
 @pytest.mark.parametrize("form", ["So it is {}", "3 and 4 give \\boxed{{{}}} in 5 steps", "3 + 4\n#### {}"])
@@ -139,6 +140,25 @@ def test_these_give_no_answer(text):
     assert final_number(text) is None
 
 
+def test_no_text_makes_the_reader_fail_or_take_long():
+    pieces = [
+        *"0123456789 .,/-{}$e\n",
+        "\\frac",
+        "\\boxed{",
+        "####",
+        "\\text{",
+        "<think>",
+        "</think>",
+        "/day",
+        "½",
+        "٣",
+    ]
+    rng, start = random.Random(0), time.monotonic()
+    texts = ["".join(rng.choices(pieces, k=12)) for _ in range(3000)]
+    texts += [f"\\boxed{{1{piece * 3000}!}}" for piece in pieces]
+    assert {type(final_number(text)) for text in texts} == {Fraction, type(None)} and time.monotonic() - start < 10
+
+
 def test_a_thought_that_the_prompt_opened_is_no_answer_to_any_checker():
     template = CHATML.replace("'assistant\\n' }}", "'assistant\\n<think>\\n' }}")
     flags = job("grpo", brief_model(template=template)[1]), "--reward number math task --group-size 2 --batch-size 1"
@@ -172,6 +192,9 @@ MATH = [
     ("9", r"<think>\boxed{9}</think> I cannot tell.", 0),
     ("9", r"<think>\boxed{7}</think> The answer is $9$.", 1),
     ("9", "", 0),
+    ("40", "She answered 200 calls in 5 days.\n#### 40 calls", 1),
+    (r"\sqrt{8}", "The answer has 2 parts.\n#### $2\\sqrt{2}$", 1),
+    ("1", "#### " + "9" * 5000, 0),
     ("2", r"The answer is 2\sqrt{3}", 0),
     ("The answer is 18", r"\boxed{18}", 1),
     ("1/2 cup", "It is 0.5", 1),
@@ -197,7 +220,7 @@ def test_which_answers_a_checker_cannot_use():
     def refused(checker, *answers):
         return [answers[n] for n, _ in sorted(unusable(checker, [{"answer": answer} for answer in answers]))]
 
-    bad = [r"3\sqrt{2}", "yes", None, "", True, [1, 2], "1, 2", "2 and 3", "(1, 2)", "x^2 + 1", "12:30"]
+    bad = [r"3\sqrt{2}", "yes", None, "", True, [1, 2], "1, 2", "2 and 3", "(1, 2)", "x^2 + 1", "12:30", "(18)", "18-"]
     assert refused("number", 0, "18 eggs", "3 + 4 = 7", "2 and 5 make 7", "1,250", *bad) == bad
     bad = [None, "", " ", r"\frac{1}{", "= = =", r"2\sqrt{3} meters"]
     assert refused("math", *(answer for answer, _, _ in MATH), *bad) == bad
