@@ -4,10 +4,10 @@ import math
 import re
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from nanorl.errors import blame, require
-from nanorl.files import read_json, write_json
+from nanorl.files import read_json, read_tensors, write_json
 from nanorl.lora import TOKEN_ROWS, with_token_rows
 from nanorl.model import EMBEDDING, LORA_SCALE, Params
 from nanorl.origins import on_hub
@@ -26,8 +26,7 @@ def read_adapter(folder: Path) -> tuple[dict, Params]:
         start = config.get("init_lora_weights", True)
         unchanged = start in (True, False, "gaussian", "eva", "orthogonal")
         require(unchanged, f"init_lora_weights {start!r} is not supported, since it changes the base")
-    with blame(folder / WEIGHTS, Exception):
-        tensors = load_file(folder / WEIGHTS)
+    tensors = read_tensors(folder / WEIGHTS)
     return config, {name.removeprefix(PREFIX).replace(".base_layer", ""): t for name, t in tensors.items()}
 
 

@@ -59,6 +59,10 @@ def read_example(shard: Shard, number: int) -> tuple[Group, dict]:
     return group, json.loads(row or "{}")
 
 
+def remarks_of(shard: Shard) -> list[str]:
+    return [f"{count:,} {'row' if count == 1 else 'rows'} {text}" for text, count in shard.info["counts"].items()]
+
+
 def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, custom: str | None = None) -> Shard:
     """Encode `path`, by the user's function `custom` if there is one, unless the cache has it already."""
     identity = None if cfg.cache_tag else identify(path, cfg, custom)
@@ -80,8 +84,10 @@ def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, cu
         function = partial(encode_with, load_function(custom)) if custom else encode
         before = identity or identify(path, cfg, custom)
         counts = write_shard(new, path, function, tokenizer, cfg.max_len, cfg)
-        require(identify(path, cfg, custom) == before, f"{path} or its encoder changed while it was being encoded")
-        write_json(new / "info.json", {"identity": before, "contents": contents_digest(path), "counts": counts})
+        contents = contents_digest(path)
+        after = identify(path, cfg, custom, contents)
+        require(after == before, f"{path} or its encoder changed while it was being encoded")
+        write_json(new / "info.json", {"identity": before, "contents": contents, "counts": counts})
 
     build_once(folder, build)
 
@@ -92,10 +98,11 @@ def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, cu
     return Shard(tokens, index, mapped("rows", np.uint8), read_json(folder / "info.json"))
 
 
-def identify(path: str, cfg: Config, custom: str | None) -> str:
-    """What the user chose that decides a file's tokens."""
+def identify(path: str, cfg: Config, custom: str | None, contents: str | None = None) -> str:
+    """What the user chose that decides a file's tokens. Its `contents`, if they are known, spare reading it."""
+    contents = contents or contents_digest(path)
     file, _, name = (custom or "").rpartition(":")
-    return digest([contents_digest(path), cfg.max_len, file and digest(Path(file)), name, *reading_flags(cfg)])
+    return digest([contents, cfg.max_len, file and digest(Path(file)), name, *reading_flags(cfg)])
 
 
 def reading_flags(cfg: Config) -> list:

@@ -43,7 +43,7 @@ def is_async(function: Callable) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def result_of(call: Call, loop: asyncio.AbstractEventLoop | None = None) -> Any:
+def result_of(call: Call) -> Any:
     async def awaited(result: Awaitable) -> Any:
         with users_code(call.about):
             return await result
@@ -51,24 +51,25 @@ def result_of(call: Call, loop: asyncio.AbstractEventLoop | None = None) -> Any:
     with users_code(call.about):
         result = call.function(*call.args)
     if inspect.isawaitable(result):
-        return asyncio.run_coroutine_threadsafe(awaited(result), loop or event_loop()).result()
+        return asyncio.run_coroutine_threadsafe(awaited(result), event_loop()).result()
     return result
 
 
 def try_all(calls: list[Call], workers: int | None, give_up: bool = True) -> list:
     """Each call's result or its error. With `give_up`, calls that have not begun by the first error give None."""
     workers = workers or (ASYNC_WORKERS if any(is_async(call.function) for call in calls) else 1)
-    failed, loop = Event(), event_loop() if workers > 1 else None  # made here, or several threads would each make one
+    failed = Event()
 
     def attempt(call: Call) -> Any:
         try:
-            return None if give_up and failed.is_set() else result_of(call, loop)
+            return None if give_up and failed.is_set() else result_of(call)
         except UserError as error:
             failed.set()
             return error
 
     if workers == 1:
         return [attempt(call) for call in calls]
+    event_loop()  # made now, or several threads might each make one
     with ThreadPoolExecutor(workers) as pool:
         return list(pool.map(attempt, calls))
 

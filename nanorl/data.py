@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from nanorl.cache import Shard, open_shard, read_example
+from nanorl.cache import Shard, open_shard, read_example, remarks_of
 from nanorl.config import Config
 from nanorl.distributed import gather, rank, world_size
 from nanorl.encoders import Encoder
@@ -36,7 +36,7 @@ def open_dataset(
     """Says at every start what the rows hold and does not train. The built-in task's spare keys are no news."""
     shards = [open_shard(path, encode, tokenizer, cfg, custom) for path in paths]
     for path, shard in zip(paths, shards):
-        remarks = [f"{n:,} {'row' if n == 1 else 'rows'} {text}" for text, n in shard.info["counts"].items()]
+        remarks = remarks_of(shard)
         require(len(shard.index), f"{path}: no rows left to use: {'; '.join(remarks) or 'the file is empty'}")
         for remark in remarks:
             if not (is_task(path, cfg.cache_dir) and "with the key" in remark):

@@ -1,4 +1,4 @@
-"""Reading JSON and the user's Python, and writing folders so that a crash leaves nothing half done."""
+"""Reading JSON, tensors and the user's Python, and writing folders so that a crash leaves nothing half done."""
 
 import hashlib
 import importlib
@@ -16,6 +16,8 @@ from types import ModuleType
 from typing import Any
 
 from filelock import FileLock
+from safetensors.torch import load_file
+from torch import Tensor
 
 from nanorl.errors import blame, require, users_code
 
@@ -23,6 +25,11 @@ from nanorl.errors import blame, require, users_code
 def read_json(path: Path) -> Any:
     with blame(path, ValueError):
         return json.loads(path.read_text("utf-8-sig"))
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with blame(path, Exception):
+        return load_file(path)
 
 
 def write_json(path: Path, value: object) -> None:

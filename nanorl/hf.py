@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from nanorl import adapters
 from nanorl.errors import blame, require
 from nanorl.families import FAMILIES, is_classifier, read_arch, tensor_shapes, with_both_ropes
-from nanorl.files import digest, read_json, write_json
+from nanorl.files import digest, read_json, read_tensors, write_json
 from nanorl.lora import merge, with_token_rows
 from nanorl.model import EMBEDDING, Arch, Params
 from nanorl.optim import split_critic
@@ -128,11 +128,6 @@ def fresh_source(shape: dict, tokenizer_name: str | None = None, origins: Origin
     require(tokenizer.size <= config["vocab_size"], f"--shape: vocab_size is below the tokenizer's {tokenizer.size}")
     with blame("--shape", KeyError, TypeError):
         return Source(config, read_arch(config), tokenizer, {}, None)
-
-
-def read_tensors(path: Path) -> Params:
-    with blame(path, Exception):
-        return load_file(path)
 
 
 def folder_weights(folder: Path) -> Params:

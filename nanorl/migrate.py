@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+from nanorl.cache import remarks_of
 from nanorl.errors import require
 from nanorl.run import Run
 
@@ -25,12 +26,8 @@ READ_DIFFERENTLY = [
 
 def check_reading(run: Run, checkpoint: Path) -> None:
     """The run cannot go on exactly if its data gives other tokens now."""
-    remarks = [(text, count) for shard in run.data.shards for text, count in shard.info["counts"].items()]
-    changes = [
-        f"{count:,} {'row' if count == 1 else 'rows'} {text}"
-        for text, count in remarks
-        if re.search("|".join(READ_DIFFERENTLY), text)
-    ]
+    remarks = [remark for shard in run.data.shards for remark in remarks_of(shard)]
+    changes = [remark for remark in remarks if re.search("|".join(READ_DIFFERENTLY), remark)]
     require(
         not changes,
         f"{run.cfg.out} was started by an earlier release, which read its data wrongly: {'; '.join(changes)}. "

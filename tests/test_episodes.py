@@ -30,12 +30,11 @@ from helpers import (
     setup,
     sums,
     untimed,
-    weights,
     words,
     write_rows,
 )
 from pytest import approx
-from test_ranks import assert_same_log
+from test_ranks import assert_same_run
 from test_released import RELEASED
 from test_templates import FOLDER, OURS, template, tokenizer_for
 from torch.testing import assert_close
@@ -331,9 +330,7 @@ def test_two_ranks_equal_one_though_they_end_at_different_turns():
     assert len(server.loaded) == 3 and max(line["rollout_gap"] for line in metrics("two/server")[1:]) < 1e-4
     for name, flags in runs.items():
         fit(flags, more, f"--out one/{name}")
-        assert_same_log(f"two/{name}", f"one/{name}")
-        assert metrics(f"two/{name}", "samples.jsonl") == metrics(f"one/{name}", "samples.jsonl")
-        assert_close(weights(f"two/{name}"), weights(f"one/{name}"), atol=5e-5, rtol=0)
+        assert_same_run(f"two/{name}", f"one/{name}")
 
 
 @pytest.mark.parametrize("workers", [None, 4])

@@ -21,6 +21,12 @@ def assert_same_log(a, b):
         assert ours == pytest.approx(theirs, rel=2e-3, abs=2e-5), a
 
 
+def assert_same_run(a, b):
+    assert_same_log(a, b)
+    assert metrics(a, "samples.jsonl") == metrics(b, "samples.jsonl")
+    assert_close(weights(a), weights(b), atol=5e-5, rtol=0)
+
+
 def test_two_ranks_equal_one_for_every_algorithm(fresh):
     # 9 rows in batches of 4: at the third step, one rank has no row.
     runs = {algo: f"{job(algo, fresh, 9)} --eval-data sums.jsonl --lr 1e-4" for algo in train.ALGORITHMS}
@@ -29,9 +35,7 @@ def test_two_ranks_equal_one_for_every_algorithm(fresh):
     launch("runs.json", ranks=2, script=ROOT / "tests/all_algorithms.py")
     for name, flags in runs.items():
         fit(flags, f"--out one/{name}")
-        assert_same_log(f"two/{name}", f"one/{name}")
-        assert metrics(f"two/{name}", "samples.jsonl") == metrics(f"one/{name}", "samples.jsonl")
-        assert_close(weights(f"two/{name}"), weights(f"one/{name}"), atol=5e-5, rtol=0)
+        assert_same_run(f"two/{name}", f"one/{name}")
         assert_close(*(load_file(f"two/{name}/rank-{rank}.safetensors") for rank in (0, 1)), atol=0, rtol=0)
     assert Path("log.txt").read_text().count("step 1/3") == len(runs)  # from rank 0 alone
 
