@@ -20,11 +20,12 @@ from torch import Tensor
 
 from nanorl import compat, cosine_lr, dpo_loss, gae, grpo_advantages, kd_loss, shifted_ce
 from nanorl.algorithm import Algorithm
-from nanorl.checkpoint import keeping_step, rescued, save, save_is_due
+from nanorl.checkpoint import save, save_is_due
 from nanorl.compute import jit
 from nanorl.data import Example, batch_numbers, take
 from nanorl.distributed import all_reduce_, all_sum, gather
 from nanorl.encoders import encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
+from nanorl.ending import guarded
 from nanorl.errors import one_line_errors, require
 from nanorl.evaluate import held_out_metrics
 from nanorl.experience import as_groups, minibatches, moments, sample_episodes, score_episodes, with_logprobs
@@ -37,7 +38,6 @@ from nanorl.optim import State, l2_norm, leaves_into, update_, views
 from nanorl.packing import Batch, Updates, distinct, in_a_row, pack, pair_sums, per_pair, per_token, places, with_extra
 from nanorl.report import over_updates, reporter
 from nanorl.run import Run, critic, infer, loss_denominator, policy, policy_logprobs, total_weight, working_copy_
-from nanorl.signals import deferred_signals
 
 Terms = dict[str, Tensor]
 
@@ -297,6 +297,7 @@ def step_(run: Run, state: State, flat: Tensor) -> dict:
     params = working_copy_(run, state.params)
     with torch.no_grad():
         updates, metrics = run.algo.prepare(run, params, examples, state.step)
+    tokens = sum(gather(sum(batch.tokens for batch in distinct(updates))))
     history, finite = [], True
     for batches in updates:
         if not (total := total_weight(run, batches)):
@@ -307,9 +308,7 @@ def step_(run: Run, state: State, flat: Tensor) -> dict:
         if not finite or means.get("drift", means.get("approx_kl", 0)) > (cfg.max_drift or math.inf):
             break
         update_(run.algo.optimizer, state, views(flat, state.params), lr, critic_lr, cfg)
-    state.step += 1
-    state.bad_steps = 0 if finite else state.bad_steps + 1
-    tokens = sum(gather(sum(batch.tokens for batch in distinct(updates))))
+    state.step, state.bad_steps = state.step + 1, 0 if finite else state.bad_steps + 1
     counts = {"lr": lr, "tokens": tokens, "updates": state.updates - applied, "seconds": time.perf_counter() - started}
     return metrics | over_updates(history) | counts
 
@@ -326,15 +325,15 @@ def train(run: Run, state: State) -> int:
         if state.step == 0 and (metrics := evaluate(run, state)):
             report(metrics)
             keep_best(run, state, metrics)
-        with deferred_signals() as signals:
-            while state.step < run.steps and not caught:
-                metrics = rescued(step_, run, state, flat)
-                last = state.step == run.steps
+        with guarded(run, state) as (run, signals):
+            while not caught and (state.step < run.steps or state.unlogged):
+                if not state.unlogged:  # else the run was stopped in this step's evaluation
+                    state.unlogged = step_(run, state, flat)
+                metrics, last = state.unlogged, state.step >= run.steps
                 if last or cfg.eval_every and state.step % cfg.eval_every == 0:
-                    with keeping_step(run, state, report, metrics):
-                        metrics |= evaluate(run, state)
+                    metrics = metrics | evaluate(run, state)
+                    keep_best(run, state, metrics)
                 report(metrics)
-                keep_best(run, state, metrics)
                 require(state.bad_steps < 5, "5 steps in a row had no finite gradient; lower --lr or change --dtype")
                 caught = max(gather(max(signals, default=0)))
                 if last or caught or save_is_due(cfg, state.step, saved):

@@ -8,7 +8,7 @@ from pathlib import Path
 from nanorl.columns import filled
 from nanorl.config import Config, Mapping, add_up, parse_flags
 from nanorl.errors import blame, one_line_errors, require
-from nanorl.files import publish
+from nanorl.folders import publish
 from nanorl.formats import read_rows
 from nanorl.rows import THOUGHT_KEYS, as_text, chat_of
 from nanorl.tasks import task_files
@@ -46,7 +46,7 @@ def main(args: list[str]) -> None:
     )
     tokenizer = train_tokenizer(texts(flags.data or task_files(Config.cache_dir)[:1], flags.columns), flags.vocab_size)
     require(tokenizer.size > least, "the files hold no text to learn from")
-    with publish(flags.out.resolve()) as new:
+    with publish(flags.out) as new:
         write_tokenizer(new, tokenizer)
     print(f"Wrote {tokenizer.size:,} tokens. Next: train.py --algo pretrain --model tiny --tokenizer {flags.out}")
 

@@ -18,7 +18,8 @@ from nanorl.columns import Row, filled, unused
 from nanorl.config import Config
 from nanorl.encoders import Encoder, checked_groups, encode_with, is_prompt, truncate
 from nanorl.errors import Drop, blame, require
-from nanorl.files import build_once, digest, load_function, read_json, write_json
+from nanorl.files import digest, load_function, read_json, write_json
+from nanorl.folders import build_once
 from nanorl.formats import MAX_ROW, contents_digest, format_of, read_rows
 from nanorl.packing import Group, Sample, packed_length
 from nanorl.report import say
@@ -89,12 +90,14 @@ def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, cu
         require(after == before, f"{path} or its encoder changed while it was being encoded")
         write_json(new / "info.json", {"identity": before, "contents": contents, "counts": counts})
 
-    build_once(folder, build)
+    build_once(folder, build, ["tokens", "index", "rows", "info.json"])
 
     def mapped(name: str, dtype: type) -> np.ndarray:
         return np.memmap(folder / name, dtype, "r") if (folder / name).stat().st_size else np.zeros(0, dtype)
 
     tokens, index = mapped("tokens", np.int32).reshape(-1, 2), mapped("index", np.int64).reshape(-1, 6)
+    whole = len(tokens) == index[-1:, 2].sum()  # all that can be checked of a cache that the first release pinned
+    require(whole, f"the cache {folder} is damaged; remove it, and {path} is encoded again")
     return Shard(tokens, index, mapped("rows", np.uint8), read_json(folder / "info.json"))
 
 

@@ -10,6 +10,7 @@ from threading import Event, Thread
 from typing import Any, NamedTuple
 
 from nanorl.errors import UserError, users_code
+from nanorl.terminal import waiting_for
 
 ASYNC_WORKERS = 32
 
@@ -58,7 +59,7 @@ def result_of(call: Call) -> Any:
 def try_all(calls: list[Call], workers: int | None, give_up: bool = True) -> list:
     """Each call's result or its error. With `give_up`, calls that have not begun by the first error give None."""
     workers = workers or (ASYNC_WORKERS if any(is_async(call.function) for call in calls) else 1)
-    failed = Event()
+    failed, finished = Event(), set[int]()
 
     def attempt(call: Call) -> Any:
         try:
@@ -66,12 +67,20 @@ def try_all(calls: list[Call], workers: int | None, give_up: bool = True) -> lis
         except UserError as error:
             failed.set()
             return error
+        finally:
+            finished.add(id(call))
 
-    if workers == 1:
-        return [attempt(call) for call in calls]
-    event_loop()  # made now, or several threads might each make one
-    with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(attempt, calls))
+    def oldest() -> str:
+        call = next((call for call in calls if id(call) not in finished), calls[-1])
+        name = getattr(call.function, "__qualname__", type(call.function).__name__)
+        return f"your reward or environment, {name}, {call.about!s:.200}"
+
+    with waiting_for(oldest):
+        if workers == 1:
+            return [attempt(call) for call in calls]
+        event_loop()  # made now, or several threads might each make one
+        with ThreadPoolExecutor(workers) as pool:
+            return list(pool.map(attempt, calls))
 
 
 def without_errors(results: list) -> list:

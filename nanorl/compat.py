@@ -5,6 +5,7 @@ Importing this puts each back in its module, so that programs written against th
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -26,18 +27,26 @@ from nanorl import (
     compute,
     distributed,
     encoders,
+    ending,
     experience,
     families,
+    files,
+    folders,
     formats,
     forward,
     hf,
+    logs,
     model,
     numerals,
     optim,
     packing,
+    report,
+    resume,
     rewards,
     rollout,
     rows,
+    snapshot,
+    terminal,
 )
 from nanorl.algorithm import Algorithm
 from nanorl.calls import About
@@ -45,7 +54,7 @@ from nanorl.compute import Compute
 from nanorl.config import Config
 from nanorl.data import Example
 from nanorl.episodes import opening, with_reply
-from nanorl.errors import require
+from nanorl.errors import UserError, require
 from nanorl.export import export
 from nanorl.kv_cache import attend_to_cache_, new_slots, prefill_
 from nanorl.losses import IGNORE
@@ -53,6 +62,7 @@ from nanorl.model import Arch, Model, Params, after_attention, layers, qkv, rms_
 from nanorl.optim import State
 from nanorl.packing import Batch, Group, Updates
 from nanorl.run import Run
+from nanorl.signals import on_signal
 from nanorl.tokenizer import Tokenizer
 
 NEEDS = ("reference", "rewards", "critic", "teacher", "classifier")
@@ -68,6 +78,7 @@ IMPORTED_BY_TRAIN = {
     "nanorl.report": "how_to_resume next_commands say summary",
     "nanorl.rollout": "torch_rollout",
     "nanorl.run": "load_weights merged_policy plan",
+    "nanorl.signals": "deferred_signals",
     "nanorl.servers": "check_server mismatch wait_for_server",
 }
 
@@ -167,6 +178,39 @@ class Recompute:
     apply = staticmethod(forward.remat)
 
 
+def rescue(run: Run, state: State) -> None:
+    ending.rescue(run, snapshot.snapshot(state))
+
+
+@contextmanager
+def rescue_on_error(run: Run, state: State) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        rescue(run, state)
+        if isinstance(error, UserError):
+            distributed.gather(None)
+        raise
+
+
+@contextmanager
+def rescuing(run: Run, state: State) -> Iterator[Callable[[], None]]:
+    """A signal or an error saves the state, until the function that this gives is called."""
+    finished = replace(state)  # the same tensors, with counters that stay as they are
+    with ExitStack() as watches:
+        watches.enter_context(rescue_on_error(run, finished))
+        watches.enter_context(on_signal(lambda: rescue(run, finished)))
+        yield watches.close
+
+
+def before_update(run: Run, action: Callable[[], None]) -> Run:
+    def update_(*args: Any) -> Any:
+        action()
+        return run.algo.optimizer.update(*args)
+
+    return replace(run, algo=replace(run.algo, optimizer=replace(run.algo.optimizer, update=update_)))
+
+
 def add_to_train(train: dict) -> None:
     """`train` is the globals of train.py. A name that it has already is left alone."""
 
@@ -187,7 +231,7 @@ def add_to_train(train: dict) -> None:
     def step_(run: Run, state: State, flat: Tensor, before_change: Callable | None = None) -> dict:
         if before_change is None:
             return todays_step_(run, state, flat)
-        metrics = todays_step_(checkpoint.before_update(run, before_change), state, flat)
+        metrics = todays_step_(before_update(run, before_change), state, flat)
         before_change()
         return metrics
 
@@ -279,7 +323,12 @@ for record, name, attribute in [
     (Example, "place", property(lambda example: example.index)),
 ]:
     setattr(record, name, attribute)
-vars(checkpoint).update(TREES=("params", "mean", "square"), export=export)
+vars(checkpoint).update(TREES=("params", "mean", "square"), FORMAT=snapshot.FORMAT, export=export)
+vars(checkpoint).update({name: vars(resume)[name] for name in "HEADER SCRATCH claim exported_step load_".split()})
+vars(checkpoint).update(resume_=resume.resume_)
+vars(checkpoint).update(rescue=rescue, rescue_on_error=rescue_on_error, rescuing=rescuing)
+vars(files).update(sync=folders.sync, publish=folders.publish, build_once=folders.build_once)
+vars(report).update(printable=terminal.printable, rewind=lambda path, step: logs.cut_after(path, step or -1))
 vars(compute).update(ROW=1024)
 vars(distributed).update(add_up=distributed.all_sum, add_up_=distributed.all_reduce_)
 vars(encoders).update(fit=encoders.truncate)

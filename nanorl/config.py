@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 from collections.abc import Callable
 from contextlib import redirect_stderr
@@ -15,6 +16,7 @@ import yaml
 
 from nanorl.errors import UserError, blame, require
 from nanorl.formats import format_of
+from nanorl.terminal import HIDDEN, hidden_url
 
 
 def yaml_word(read: Callable[[str], dict]) -> Any:
@@ -59,7 +61,7 @@ class Job:
     wandb: str | None = None
     """Also log to this Weights & Biases project."""
     dry_run: bool = False
-    """Show what would be trained, and stop."""
+    """Show what would be trained and the memory that it needs, and stop."""
 
 
 @dataclass(frozen=True)
@@ -199,6 +201,8 @@ class Hardware:
     """Save memory by running each block again in the backward pass."""
     compile: Literal["auto", "on", "off"] = "auto"
     """torch.compile. auto is on for CUDA."""
+    shard: bool = field(default=False, kw_only=True)
+    """Save memory by splitting the master weights and the optimiser's state over the ranks."""
 
 
 @dataclass(frozen=True)
@@ -210,6 +214,7 @@ GROUPS = {group.__name__.lower(): group for group in reversed(Config.__bases__)}
 FORK = "Flags that rows of the table add."
 POSITIVE = "batch_size group_size max_new_tokens passes minibatches micro_tokens decode_rows epochs grad_clip "
 POSITIVE += "kd_temperature cispo_cap max_drift max_gap rollout_timeout top_p max_turns reward_workers"
+PATHS = "out model teacher tokenizer data eval_data chat_template tokenize_fn reward env".split()
 
 
 def parse_flags(kind: Any, args: list[str] | None, **options: Any) -> Any:
@@ -319,7 +324,7 @@ def parse_config(args: list[str], algorithms: dict[str, dict], flags: dict[str, 
     first, from_file = parse_groups(plain, {}, lenient=True), []
     if first.config:
         with blame(first.config, yaml.YAMLError):
-            from_file = yaml_flags(first.config, of_any_row)
+            from_file = yaml_flags(at_home(first.config), of_any_row)
             parse_groups(from_file, {}, lenient=True)
         if first.epochs and "--steps" in from_file and first.steps is None:
             from_file += ["--steps", "None"]  # the flag --epochs beats the file's steps
@@ -336,10 +341,16 @@ def parse_config(args: list[str], algorithms: dict[str, dict], flags: dict[str, 
     own = flags.get(first.algo, {})
     values = vars(parse_groups(from_file + args, defaults, of_any_row | own))
     untouched = [name for name, value in of_any_row.items() if name not in own and values[name] == value]
+    values |= {name: at_home(values[name]) for name in PATHS}
     cfg = config_of({name: value for name, value in values.items() if name not in untouched})
     require(cfg.data or "--data" not in args, "--data names no file")
     check(cfg)
     return cfg
+
+
+def at_home(value: Any) -> Any:
+    """A shell puts the home folder in place of ~, but nothing does in a YAML file or a call."""
+    return tuple(map(at_home, value)) if isinstance(value, tuple) else value and os.path.expanduser(value)
 
 
 def check(cfg: Config) -> None:
@@ -356,6 +367,7 @@ def check(cfg: Config) -> None:
     require(not 0 < cfg.sampler_cap < 1, "--sampler-cap bounds a ratio near 1, so it must be at least 1, or 0 for off")
     require(cfg.model == "tiny" or not (cfg.shape or cfg.tokenizer), "--shape and --tokenizer need --model tiny")
     require((cfg.rollout != "torch") == bool(cfg.rollout_url), "--rollout sglang or vllm goes with --rollout-url")
+    require(HIDDEN not in f"{cfg.rollout_url}", "--rollout-url: its password is never saved, so give the flag again")
     require(cfg.lora_targets, "--lora-targets needs at least one name")
     for path in [*cfg.data, *cfg.eval_data]:
         found = Path(path).is_file() or format_of(path) == "dataset"
@@ -367,4 +379,9 @@ def check(cfg: Config) -> None:
 def settings(cfg: Config) -> dict:
     """What repeats the run, as plain data."""
     values = {name: value for name, value in asdict(cfg).items() if name not in ("config", "out", "dry_run")}
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+    return public({name: list(value) if isinstance(value, tuple) else value for name, value in values.items()})
+
+
+def public(values: dict) -> dict:
+    """Settings that may be shown and saved."""
+    return values | ({"rollout_url": hidden_url(url)} if (url := values.get("rollout_url")) else {})

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -10,9 +11,11 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from nanorl.terminal import make_streams_lenient, printable, without_passwords
+
 OUT_OF_MEMORY = (
-    "out of memory: lower --micro-tokens, --max-len or --decode-rows, or add --recompute or --lora-rank 16. "
-    "(--micro-tokens, --decode-rows and --recompute do not change the result.)"
+    "out of memory: lower --micro-tokens, --max-len or --decode-rows, or add --recompute, --lora-rank 16 or, on "
+    "several ranks, --shard. Only --max-len and --lora-rank change the result. --dry-run shows what takes the memory"
 )
 TRACEBACK = "\n\nIn your code:\n"
 
@@ -23,6 +26,10 @@ class UserError(Exception):
 
 class Drop(Exception):
     """A row that is well formed but cannot be trained. The message says why, and such rows are counted."""
+
+
+class Stopped(SystemExit):
+    """A signal ended the run. The code is 128 plus its number, as in a shell."""
 
 
 EXPECTED = (UserError, OSError, SafetensorError)
@@ -59,6 +66,8 @@ def users_code(source: object) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{source}: {error}") from error
+    except Stopped:
+        raise
     except (Exception, SystemExit) as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("nanorl."):
@@ -67,18 +76,35 @@ def users_code(source: object) -> Iterator[None]:
         raise UserError(f"{source}: {type(error).__name__}: {error}{TRACEBACK}{trace}") from error
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    from_torch = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error))
+    return isinstance(error, MemoryError) or bool(from_torch)
+
+
+def last_line(error: BaseException, cause: str) -> str:
+    """Why a command ends and, from the error's notes, how to go on."""
+    notes = [f". {note}" for note in getattr(error, "__notes__", [])]
+    return " ".join("".join([cause.rstrip(". ") if notes else cause, *notes]).split())
+
+
+def print_bug(_: type, error: BaseException, __: object) -> None:
+    line = last_line(error, f"error: {type(error).__name__}: {error}")
+    print(without_passwords(printable("".join([*traceback.format_exception(error), line]))), file=sys.stderr)
+
+
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    """Wraps the main function of each command. What a terminal cannot encode is printed as escapes."""
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    """Wraps the main function of each command."""
+    make_streams_lenient()
+    sys.excepthook = print_bug
     try:
         yield
-    except EXPECTED as error:
-        line, _, trace = str(error).partition(TRACEBACK)
-        sys.exit(f"{trace}error: {' '.join(line.split())}")
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
-            sys.exit(f"error: {OUT_OF_MEMORY}")
-        raise
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except (KeyboardInterrupt, Stopped) as error:
+        code: Any = getattr(error, "code", 128 + signal.SIGINT)
+        print(last_line(error, f"Stopped by {signal.Signals(code - 128).name}"), file=sys.stderr)
+        sys.exit(code)
+    except Exception as error:
+        if not isinstance(error, EXPECTED) and not is_out_of_memory(error):
+            raise
+        cause, _, trace = (OUT_OF_MEMORY if is_out_of_memory(error) else str(error)).partition(TRACEBACK)
+        sys.exit(without_passwords(printable(trace + last_line(error, f"error: {cause}"))))

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from nanorl.adapters import write_peft
-from nanorl.checkpoint import rescue_on_error
 from nanorl.distributed import on_first_rank
 from nanorl.errors import require
-from nanorl.files import digest, publish, read_json, write_json
+from nanorl.files import digest, read_json, write_json
+from nanorl.folders import publish
 from nanorl.hf import Source, write_model
 from nanorl.inputs import has_chats
 from nanorl.lora import merge, with_token_rows
@@ -16,7 +17,8 @@ from nanorl.model import Params
 from nanorl.optim import State, split_critic
 from nanorl.report import say
 from nanorl.rounding import rounded
-from nanorl.run import Run
+from nanorl.run import Run, working_copy_
+from nanorl.sharding import whole
 from nanorl.tokenizer import write_tokenizer
 
 LOSSES = ("eval/loss", "eval/value_loss", "eval/ce", "eval/kd", "eval/kl", "eval/balance")
@@ -31,6 +33,15 @@ def source_of(run: Run) -> Source:
     if has_chats(run.algo, run.data, run.source.tokenizer):
         return run.source
     return replace(run.source, config={"eos_token_id": run.source.tokenizer.eos} | run.source.config)
+
+
+def gathered(run: Run, state: State) -> State:
+    """The state with whole weights, as rank 0 needs them to export. All ranks call it."""
+    if run.mesh is None:
+        return state
+    if not run.cfg.lora_rank:  # an adapter is merged before it is rounded
+        return replace(state, params=working_copy_(run, state.params))
+    return replace(state, params={name: whole(tensor) for name, tensor in state.params.items()})
 
 
 def write_policy(folder: Path, run: Run, state: State) -> None:
@@ -61,9 +72,8 @@ def keep_best(run: Run, state: State, metrics: dict) -> None:
     known = [name for name in metrics if name.startswith("eval/")]
     if run.cfg.keep_best and known:
         metric = "eval/" + run.cfg.keep_best.removeprefix("eval/")
-        with rescue_on_error(run, state):
-            require(metric in known, f"--keep-best {run.cfg.keep_best}: this run's metrics are {', '.join(known)}")
-            on_first_rank(lambda: write_if_better(run, state, metric, metrics[metric]))
+        require(metric in known, f"--keep-best {run.cfg.keep_best}: this run's metrics are {', '.join(known)}")
+        on_first_rank(partial(write_if_better, run, gathered(run, state), metric, metrics[metric]))
 
 
 def write_if_better(run: Run, state: State, metric: str, value: float) -> None:
@@ -73,7 +83,7 @@ def write_if_better(run: Run, state: State, metric: str, value: float) -> None:
     measure = digest([metric, held, cfg.reward, cfg.env])
     if not math.isfinite(value):
         return
-    if state.step and folder.exists():
+    if state.step and (folder / "best.json").exists():
         best = read_json(folder / "best.json")
         if best["measure"] != measure:
             say(f"{folder} was chosen by another metric, reward or held-out data, so the choice starts anew.")

@@ -1,13 +1,10 @@
-"""Reading JSON, tensors and the user's Python, and writing folders so that a crash leaves nothing half done."""
+"""Reading and hashing JSON, tensors and the user's Python."""
 
 import hashlib
 import importlib
 import json
-import os
-import shutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
@@ -15,7 +12,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from filelock import FileLock
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -66,43 +62,3 @@ def load_function(spec: str) -> Callable:
         function: Any = getattr(import_file(Path(path).resolve(), Path(path).read_bytes()), name, None)
     require(callable(function), f"{path} has no function named {name!r}")
     return function
-
-
-def sync(path: Path) -> None:
-    """Return once a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def publish(folder: Path) -> Iterator[Path]:
-    """Gives a folder to fill, which is then synced and renamed to `folder`. So `folder` is whole whenever it exists."""
-    new, old = folder.with_name(f".{folder.name}.new"), folder.with_name(f".{folder.name}.old")
-    shutil.rmtree(new, ignore_errors=True)
-    new.mkdir(parents=True)
-    try:
-        yield new
-        for path in [*new.iterdir(), new]:
-            sync(path)
-        if folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            folder.rename(old)
-        new.rename(folder)
-        sync(folder.parent)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(new, ignore_errors=True)
-
-
-def build_once(folder: Path, build: Callable[[Path], None]) -> None:
-    """Of the processes that want `folder`, one builds it while the others wait. If it dies, the next takes over."""
-    if not folder.exists():
-        lock = folder.with_suffix(".lock")
-        with FileLock(lock):
-            if not folder.exists():
-                with publish(folder) as new:
-                    build(new)
-        lock.unlink(missing_ok=True)

@@ -19,9 +19,10 @@ from nanorl.hf import open_source, read_weights
 from nanorl.inputs import open_questions, with_chat_flags
 from nanorl.model import Model
 from nanorl.origins import last_saved
-from nanorl.report import printable, say, summary
+from nanorl.report import say, summary
 from nanorl.rewards import load_rewards
 from nanorl.rollout import Sampler, generate_tokens
+from nanorl.terminal import printable
 from nanorl.tokenizer import Tokenizer
 
 

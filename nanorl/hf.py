@@ -16,6 +16,7 @@ from nanorl.lora import merge, with_token_rows
 from nanorl.model import EMBEDDING, Arch, Params
 from nanorl.optim import split_critic
 from nanorl.origins import Origins, is_checkpoint, locate, on_hub
+from nanorl.snapshot import file_name, read_description, read_params
 from nanorl.tokenizer import FILES, Tokenizer, read_tokenizer, render, train_tokenizer, with_template, write_tokenizer
 
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
@@ -98,8 +99,8 @@ def adapter_base(name: str, origins: Origins) -> tuple[Source, Params]:
 
 
 def checkpoint_base(folder: Path) -> tuple[Source, Params]:
-    """The model that the checkpoint's run started from, with that run's template. Also the checkpoint's tensors."""
-    saved = read_json(folder / "state.json")
+    """The model that the checkpoint's run started from, with that run's template. Also tensors, for their names."""
+    saved = read_description(folder)
     cfg = saved["settings"]
     its = {name: at for name, at in saved.get("origins", {}).items() if on_hub(at) or Path(at).is_dir()}
     with blame("the model that it started from"):
@@ -107,7 +108,7 @@ def checkpoint_base(folder: Path) -> tuple[Source, Params]:
         base = fresh_source(cfg["shape"] or {}, cfg["tokenizer"], its) if fresh else open_source(cfg["model"], its)
     if "template" in saved:
         base = replace(base, tokenizer=with_template(base.tokenizer, saved["template"]))
-    return base, split_critic(read_tensors(folder / "params.safetensors"))[0]
+    return base, split_critic(read_tensors(folder / file_name("params", 0, saved["parts"])))[0]
 
 
 def fresh_source(shape: dict, tokenizer_name: str | None = None, origins: Origins | None = None) -> Source:
@@ -139,7 +140,9 @@ def folder_weights(folder: Path) -> Params:
 
 def checkpoint_weights(folder: Path, base: Source) -> Params:
     """The policy. Under LoRA it is merged into the starting model, which must not have changed."""
-    saved, params = read_json(folder / "state.json"), split_critic(read_tensors(folder / "params.safetensors"))[0]
+    with blame(folder):
+        saved = read_description(folder)
+        params = split_critic(read_params(folder, saved))[0]
     if not saved["settings"]["lora_rank"]:
         return params
     start = read_weights(base, saved["settings"]["seed"])

@@ -1,5 +1,6 @@
 """A run's models and data: opened as the flags say, and checked against each other."""
 
+import inspect
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from nanorl.encoders import encode_prompt, is_prompt, offering
 from nanorl.environments import tools_on_offer
 from nanorl.errors import EXPECTED, UserError, blame, require
 from nanorl.families import is_classifier
+from nanorl.files import digest
 from nanorl.formats import read_rows
 from nanorl.hf import Source, end_ids, fresh_source, open_source
 from nanorl.origins import Origins, is_checkpoint, on_hub
@@ -111,6 +113,22 @@ def line_of(path: str, row: dict, cfg: Config) -> str:
             if json.dumps(filled(raw, cfg.columns, cfg.system)) == json.dumps(row):
                 return where
     return path
+
+
+def input_digests(cfg: Config, data: Dataset, held: Dataset | None, functions: dict) -> dict[str, str]:
+    """Of each file that the flags name, and of the source of each function that a program passed."""
+    digests = {}
+    for flag, paths, dataset in [("--data", cfg.data, data), ("--eval-data", cfg.eval_data, held)]:
+        for path, shard in zip(paths, dataset.shards if dataset else []):
+            digests[f"{flag} {path}"] = shard.info.get("contents") or shard.info["identity"]
+    named = {"--env": cfg.env, "--tokenize-fn": cfg.tokenize_fn, "--chat-template": cfg.chat_template}
+    for flag, spec in [*product(["--reward"], cfg.reward), *named.items()]:
+        if spec in functions:
+            with suppress(OSError, TypeError):  # not every callable has a source
+                digests[f"{flag} {spec}"] = digest(inspect.getsource(functions[spec]))
+        elif spec and (file := Path(spec.rpartition(":")[0] or spec)).is_file():
+            digests[f"{flag} {spec}"] = digest(file)
+    return digests
 
 
 def has_chats(algo: Algorithm, data: Dataset, tokenizer: Tokenizer) -> bool:

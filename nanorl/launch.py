@@ -2,26 +2,30 @@
 
 import json
 import os
-import signal
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from nanorl.algorithm import Algorithm
-from nanorl.checkpoint import claim, resume_
 from nanorl.config import Config, parse_config
-from nanorl.distributed import on_first_rank, process_group
+from nanorl.distributed import local_device, on_first_rank, process_group, world_size
+from nanorl.ending import last_words
 from nanorl.errors import blame, require
 from nanorl.evaluate import preview
-from nanorl.export import export
-from nanorl.files import build_once, digest
+from nanorl.export import export, gathered
+from nanorl.files import digest
+from nanorl.folders import build_once
+from nanorl.logs import read_log
 from nanorl.report import how_to_resume, next_commands, say
+from nanorl.resume import claim, resume_
 from nanorl.run import load_weights, plan
 from nanorl.servers import wait_for_server
+from nanorl.sharding import new_mesh
+from nanorl.signals import stop
 
 
 class Result(NamedTuple):
@@ -41,20 +45,21 @@ def launch(train: Callable, algorithms: dict[str, Algorithm], args: list[str], f
         require(not library, "a dry run has no result to return; use the command with --dry-run")
         preview(plan(cfg, algorithms[cfg.algo]))
         return cfg
-    with process_group(), claim(cfg) as cfg:
-        run, state = load_weights(replace(plan(cfg, algorithms[cfg.algo], functions), library=library))
+    with process_group() as begin_training, claim(cfg) as cfg:
+        mesh = new_mesh(local_device()) if cfg.shard and world_size() > 1 else None
+        run, state = load_weights(replace(plan(cfg, algorithms[cfg.algo], functions), library=library, mesh=mesh))
         if not resume_(run, state):
             return cfg
         if cfg.rollout_url:
             on_first_rank(lambda: wait_for_server(cfg))
         if library and run.compute.compiled:
             torch.compiler.reset()  # earlier calls' graphs would count towards the compiler's limit
-        if caught := train(run, state):
-            say(how_to_resume(cfg, state.step, library))
-            if library and caught == signal.SIGINT:
-                raise KeyboardInterrupt
-            sys.exit(128 + caught)
-        on_first_rank(lambda: export(run, state))
+        begin_training()
+        with last_words(run):
+            if caught := train(run, state):
+                say(how_to_resume(cfg, state.step, library))
+                stop(caught)
+            on_first_rank(partial(export, run, gathered(run, state)))
         say(f"The model is in {cfg.out}/model. Next:\n  {next_commands(cfg, run.algo.classifier)}")
     return cfg
 
@@ -84,7 +89,7 @@ def call(train: Callable, algorithms: dict[str, Algorithm], flags: dict[str, Any
             ]
     out = Path(f"{launch(train, algorithms, args, functions).out}")
     log = out / "metrics.jsonl"
-    return Result([json.loads(line) for line in log.read_bytes().splitlines()] if log.exists() else [], out / "model")
+    return Result(read_log(log) if log.is_file() else [], out / "model")
 
 
 def listed(value: Any) -> list:
@@ -102,5 +107,5 @@ def rows_file(name: str, rows: list, cache_dir: str) -> Path:
     def write(new: Path) -> None:
         (new / file.name).write_text("".join(lines))
 
-    build_once(file.parent, write)
+    build_once(file.parent, write, [file.name])
     return file

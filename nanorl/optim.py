@@ -14,6 +14,7 @@ from torch.optim.adamw import adamw
 from nanorl.config import Config
 from nanorl.lora import TOKEN_ROWS, token_rate
 from nanorl.model import Params
+from nanorl.sharding import whole
 
 CRITIC = "critic."  # the critic's tensors sit beside the policy's, under this prefix
 SCALE_GROWS_EVERY = 1000  # updates
@@ -30,6 +31,7 @@ class State:
     loss_scale: float = 2.0**16  # for fp16, whose small gradients would round to 0
     bad_steps: int = 0  # steps in a row whose gradient was not finite
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    unlogged: dict = field(default_factory=dict)  # the last step's metrics, until its evaluation has joined them
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def new_state(params: Params, optimizer: Optimizer = ADAMW) -> State:
 
 def update_(optimizer: Optimizer, state: State, grads: Params, lr: float, critic_lr: float, cfg: Config) -> None:
     rates = {name: critic_lr if name.startswith(CRITIC) else lr for name in state.params}
-    rates |= {name: token_rate(rows, lr) for name, rows in state.params.items() if TOKEN_ROWS in name}
+    rates |= {name: token_rate(whole(rows), lr) for name, rows in state.params.items() if TOKEN_ROWS in name}
     state.optimizer = optimizer.update(state.params, grads, state.optimizer, rates, state.updates, cfg)
     state.updates += 1
     if state.updates % SCALE_GROWS_EVERY == 0:

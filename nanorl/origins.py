@@ -10,7 +10,8 @@ from huggingface_hub.utils import disable_progress_bars
 from safetensors import safe_open
 
 from nanorl.errors import EXPECTED, blame
-from nanorl.files import read_json
+from nanorl.snapshot import own_files, read_description
+from nanorl.terminal import waiting_for
 
 Origins = dict[str, str]  # for each name, what it stood for when first asked: NAME@COMMIT, or an absolute path
 
@@ -26,7 +27,8 @@ def locate(name: str, patterns: list[str], origins: Origins | None = None) -> Pa
     if not sys.stderr.isatty():
         disable_progress_bars()
     repository, _, revision = origin.partition("@")
-    with blame(f"{origin} is not a folder, and could not be fetched from the Hugging Face Hub", Exception):
+    failure = f"{origin} is not a folder, and could not be fetched from the Hugging Face Hub"
+    with blame(failure, Exception), waiting_for(f"the Hugging Face Hub to send {origin}"):
         folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
     origins[name] = f"{repository}@{folder.name}"
     return folder
@@ -50,11 +52,12 @@ def step_of(checkpoint: Path) -> int:
 
 def checkpoints(out: Path) -> list[Path]:
     """Oldest first."""
-    return sorted((path for path in out.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)
+    named = [path for path in out.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(filter(own_files, named), key=step_of)
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return (folder / "state.json").exists() and (folder / "params.safetensors").exists()
+    return (folder / "state.json").exists() and any(folder.glob("params*.safetensors"))
 
 
 def exported_step(out: Path) -> int | None:
@@ -67,5 +70,5 @@ def last_saved(out: str | None) -> dict:
     """The newest state.json of the run that can be read, if any. A resumed run keeps the choices in it."""
     for folder in reversed(checkpoints(Path(out)) if out else []):
         with suppress(*EXPECTED):
-            return read_json(folder / "state.json")
+            return read_description(folder)
     return {}

@@ -1,6 +1,5 @@
 """Draw the curves of one or more runs: python -m nanorl.plot runs/A runs/B."""
 
-import json
 import math
 import sys
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ from pathlib import Path
 import tyro
 
 from nanorl.config import parse_flags
-from nanorl.errors import blame, one_line_errors, require
+from nanorl.errors import blame, extra, one_line_errors, require
+from nanorl.logs import read_log
 
 # Each algorithm logs only some of these.
 CURVES = "reward accuracy loss margin kd kl turns reply_length entropy value_loss balance rollout_gap grad_norm".split()
@@ -26,15 +26,11 @@ class Flags:
 
 
 def read_metrics(run: Path) -> list[dict]:
-    """The whole lines, since a live run may be writing the last."""
-    with blame(run / "metrics.jsonl", ValueError):
-        return [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().split(b"\n")[:-1]]
+    return read_log(run / "metrics.jsonl")
 
 
 def main(args: list[str]) -> None:
     flags = parse_flags(Flags, args)
-    with blame("plotting needs the extra `.[plot]`", ImportError):
-        from matplotlib.figure import Figure
     runs = {run: read_metrics(run) for run in flags.runs}
     logged = {key.removeprefix("eval/") for lines in runs.values() for line in lines for key in line}
     rewarded = any("reward" in line for lines in runs.values() for line in lines)
@@ -42,7 +38,7 @@ def main(args: list[str]) -> None:
     require(names, "nothing to plot: give the folder of a run that has logged a step")
     columns = min(len(names), 3)
     rows = math.ceil(len(names) / columns)
-    figure = Figure(figsize=(4 * columns, 2.8 * rows + 0.6), layout="constrained")
+    figure = extra("matplotlib.figure", "plot").Figure(figsize=(4 * columns, 2.8 * rows + 0.6), layout="constrained")
     for place, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, place, title=name, xlabel="step")
         axes.locator_params("x", integer=True)

@@ -1,13 +1,10 @@
-"""What the user sees: lines on the terminal, a progress bar, the JSONL logs and, if asked, Weights & Biases."""
+"""What the user sees: lines on the terminal, a progress bar, the logs and, if asked, Weights & Biases."""
 
-import json
-import math
 import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -15,11 +12,12 @@ from statistics import fmean
 from tqdm import tqdm
 
 from nanorl.config import Config, settings
-from nanorl.distributed import on_first_rank, rank, world_size
-from nanorl.errors import blame
+from nanorl.distributed import rank, world_size
+from nanorl.errors import blame, extra
+from nanorl.logs import LOGS, append, cut_after
 from nanorl.optim import State
+from nanorl.terminal import hidden_url, show, waiting_for
 
-LOGS = ("metrics.jsonl", "samples.jsonl")
 SHOWN = (
     "reward kl turns reply_length cut_off flat_groups entropy rollout_gap loss accuracy grad_norm lr seconds".split()
 )
@@ -32,15 +30,9 @@ CUT_OFF = "most replies are cut off. Raise --max-new-tokens or, with --env, --ma
 WARNINGS = {"flat_groups": (0.999, NO_SIGNAL), "cut_off": (0.5, CUT_OFF)}
 
 
-def printable(text: str) -> str:
-    """Text from data or a model, with what a terminal would obey written out."""
-    return "".join(c if c >= " " and not "\x7f" <= c <= "\x9f" or c in "\n\t" else repr(c)[1:-1] for c in text)
-
-
 def say(text: str) -> None:
     if rank() == 0:
-        tqdm.write(printable(text))
-        sys.stdout.flush()
+        show(text)
 
 
 def summary(metrics: dict, names: list[str]) -> str:
@@ -58,7 +50,8 @@ def how_to_resume(cfg: Config, step: int, library: bool = False) -> str:
         return f"Saved step {step}. To resume, make the same call with out={cfg.out!r}."
     spec, ranks = sys.modules["__main__"].__spec__, int(os.environ.get("LOCAL_WORLD_SIZE", 0))
     launcher = ["torchrun", f"--nproc-per-node={ranks}"] if ranks else ["python"]
-    script, args = ["-m", spec.name] if spec else sys.argv[:1], sys.argv[1:]
+    script, url = ["-m", spec.name] if spec else sys.argv[:1], cfg.rollout_url or ""
+    args = [arg.replace(url, hidden_url(url)) for arg in sys.argv[1:]]
     out = [] if ("--out", f"{cfg.out}") in pairwise(args) else ["--out", f"{cfg.out}"]
     machines = "  # on every machine, with your rendezvous flags" if 0 < ranks < world_size() else ""
     return f"Saved step {step}. To resume:\n  {shlex.join([*launcher, *script, *args, *out])}{machines}"
@@ -69,37 +62,54 @@ def next_commands(cfg: Config, classifier: bool) -> str:
     return f"{use} {shlex.quote(f'{cfg.out}/model')}\n  python -m nanorl.plot {shlex.quote(f'{cfg.out}')}"
 
 
-def rewind(path: Path, step: int) -> None:
-    """Cut a log back to the end of `step`. What follows, torn or whole, is about to be done again."""
-    with suppress(FileNotFoundError), path.open("rb+") as file:
-        size = 0
-        for line in file:
-            if not (step and line.endswith(b"\n") and line.startswith(b"{") and json.loads(line)["step"] <= step):
-                break
-            size += len(line)
-        file.truncate(size)
-
-
-def append(path: Path, step: int, records: list[dict]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        for record in records:
-            valid = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-            file.write(json.dumps({"step": step} | valid) + "\n")
+@contextmanager
+def tracking(cfg: Config, run_id: str) -> Iterator[Callable[[dict], None]]:
+    """Gives the function that logs to Weights & Biases, if the run does."""
+    if not cfg.wandb or rank() > 0:
+        yield lambda metrics: None
+        return
+    out, code = Path(f"{cfg.out}"), 1
+    with blame("--wandb", Exception):
+        wandb, secret = extra("wandb", "wandb"), "@" in f"{cfg.rollout_url}"
+        options: dict = dict(id=run_id, resume="allow", name=out.name, dir=out, config=settings(cfg))
+        # Its record of the machine has the command line.
+        tracker = wandb.init(project=cfg.wandb, settings=wandb.Settings(x_disable_meta=secret), **options)
+        tracker.define_metric("*", step_metric="step")
+    try:
+        yield tracker.log
+        code = 0
+    finally:
+        with suppress(Exception), waiting_for("Weights & Biases to take the last metrics"):
+            tracker.finish(code)
 
 
 @contextmanager
 def reporter(cfg: Config, state: State, total: int) -> Iterator[Callable[[dict], None]]:
-    """Gives `report(metrics)`, which all ranks call after a step. A terminal gets a bar, a file gets a line a step."""
-    out, streaks, warned, tracker = Path(f"{cfg.out}"), dict.fromkeys(WARNINGS, 0), set[str](), None
-    for log in LOGS:
-        on_first_rank(partial(rewind, out / log, state.step))
+    """Gives `report(metrics)`, for after a step. A terminal gets a bar, a file gets a line a step.
 
-    def write(metrics: dict) -> None:
-        if samples := metrics.pop("samples", None):
-            append(out / "samples.jsonl", state.step, samples)
-        append(out / "metrics.jsonl", state.step, [metrics])
-        if tracker:
-            tracker.log({"step": state.step} | metrics)
+    A log that cannot be written is named once, and training goes on.
+    """
+    out, streaks, warned = Path(f"{cfg.out}"), dict.fromkeys(WARNINGS, 0), set[str]()
+
+    def warn_once(subject: str, warning: str) -> None:
+        if subject not in warned:
+            warned.add(subject)
+            say(f"warning: at step {state.step}, {warning}")
+
+    def attempt(log: str, write: Callable, *args: object) -> None:
+        try:
+            write(*args)
+        except Exception as error:
+            warn_once(log, f"{log} cannot be written, so it will have gaps: {error}")
+
+    def report(metrics: dict) -> None:
+        if rank() == 0:
+            line = {name: value for name, value in metrics.items() if name != "samples"}
+            for log, records in zip(LOGS, ([line], metrics.get("samples"))):
+                if records:
+                    attempt(log, append, out / log, state.step, records)
+            attempt("--wandb", track, {"step": state.step} | line)
+        state.unlogged = {}
         if state.step and bar.disable:
             say(f"step {state.step}/{total}  {summary(metrics, SHOWN)}")
         elif state.step:
@@ -109,19 +119,18 @@ def reporter(cfg: Config, state: State, total: int) -> Iterator[Callable[[dict],
             say(f"warning: the gradient at step {state.step} is not finite, so its update was skipped.")
         for name, (limit, warning) in WARNINGS.items():
             streaks[name] = streaks[name] + 1 if metrics.get(name, 0) > limit else 0
-            if streaks[name] >= min(3, max(state.step, 1)) and name not in warned:  # later on, once is chance
-                warned.add(name)
-                say(f"warning: at step {state.step}, {warning}")
+            if streaks[name] >= min(3, max(state.step, 1)):  # later on, once is chance
+                warn_once(name, warning)
 
-    with ExitStack() as stack:
-        if cfg.wandb and rank() == 0:
-            with blame("--wandb (the extra `.[wandb]` installs it)", Exception):
-                import wandb
-
-                options: dict = dict(id=state.run_id, resume="allow", name=out.name, dir=out, config=settings(cfg))
-                tracker = stack.enter_context(wandb.init(project=cfg.wandb, **options))
-            tracker.define_metric("*", step_metric="step")
-        form = "{n}/{total} |{bar:10}| {remaining} left{postfix}"
-        bar = tqdm(total=total, initial=state.step, disable=rank() > 0 or None, bar_format=form, dynamic_ncols=True)
-        stack.enter_context(bar)
-        yield lambda metrics: on_first_rank(lambda: write(metrics))
+    logged, form = state.step - bool(state.unlogged), "{n}/{total} |{bar:10}| {remaining} left{postfix}"
+    for log in LOGS if rank() == 0 else ():
+        attempt(log, cut_after, out / log, logged if state.step else -1)
+    with (
+        tracking(cfg, state.run_id) as track,
+        tqdm(total=total, initial=logged, disable=rank() > 0 or None, bar_format=form, dynamic_ncols=True) as bar,
+    ):
+        try:
+            yield report
+        finally:
+            if state.unlogged:  # its evaluation failed
+                report(state.unlogged)

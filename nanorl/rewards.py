@@ -21,7 +21,7 @@ from nanorl.errors import blame, require
 from nanorl.families import is_classifier
 from nanorl.files import load_function
 from nanorl.forward import forward, scores
-from nanorl.hf import open_source, read_weights
+from nanorl.hf import fingerprint, open_source, read_weights
 from nanorl.model import Model
 from nanorl.origins import Origins
 from nanorl.packing import collate, fill
@@ -99,8 +99,12 @@ def load_rewards(
     functions: dict | None = None,
     origins: Origins | None = None,
     cfg: Rollouts = DEFAULTS,
+    digests: dict[str, str] | None = None,
 ) -> dict[str, Reward]:
-    """Each reward under the name that it is logged by. `functions` has those that a program passed, by their specs."""
+    """Each reward under the name that it is logged by. `functions` has those that a program passed, by their specs.
+
+    Each reward model adds its fingerprint to `digests`.
+    """
     rewards: dict[str, Reward] = {}
     functions, taken = BUILT_IN | (functions or {}), {*BUILT_IN, *specs, cfg.env and "env"}
     for spec in specs:
@@ -115,7 +119,9 @@ def load_rewards(
             source = open_source(spec, origins)
             require(is_classifier(source.config), f"--reward {spec} is not a classifier; --algo reward trains one")
             eager = replace(compute, compiled=False, layout=replace(compute.layout, fixed=False))  # lengths are unknown
-            model = Model(source.arch, frozen(read_weights(source), compute))
+            model = Model(source.arch, frozen(weights := read_weights(source), compute))
+            if digests is not None:
+                digests[f"--reward {spec}"] = fingerprint(source, weights)
             reward = partial(call_model, model, source.tokenizer, eager, cfg=cfg, warn=cache(say))  # each warning once
         name = Path(spec).name.rpartition(":")[2]
         rewards[spec if name in rewards or name in taken else name] = reward

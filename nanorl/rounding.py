@@ -6,6 +6,7 @@ Gupta et al. 2015, "Deep Learning with Limited Numerical Precision", arXiv:1502.
 """
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,12 +27,17 @@ def dither(shape: torch.Size, bits: int, device: torch.device) -> Tensor:
     return torch.from_numpy(numbers).to(device).as_strided(shape, [1] * len(shape))
 
 
-def round_stochastically(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """`weight` in `dtype`. One that is exact there stays as it is, and a gradient passes straight through."""
+def round_stochastically(
+    weight: Tensor, dtype: torch.dtype, shape: torch.Size | None = None, rows: Any = ...
+) -> Tensor:
+    """`weight` in `dtype`. One that is exact there stays as it is, and a gradient passes straight through.
+
+    Under --shard, `weight` is some `rows` of a tensor of this `shape`, and is rounded as it would be there.
+    """
     if dtype == weight.dtype or dtype not in DROPPED_BITS:
         return weight.to(dtype)
     dropped = DROPPED_BITS[dtype]
-    bits = weight.detach().float().view(torch.int32) + dither(weight.shape, dropped, weight.device)
+    bits = weight.detach().float().view(torch.int32) + dither(shape or weight.shape, dropped, weight.device)[rows]
     result = bits.bitwise_and_(-(2**dropped)).view(torch.float32).to(dtype)
     return result + (weight - weight.detach()).to(dtype) if weight.requires_grad else result
 

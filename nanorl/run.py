@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from nanorl.errors import require
 from nanorl.files import load_function
 from nanorl.forward import Outputs, detached, forward, sampled_logprobs
 from nanorl.hf import Source, fingerprint, read_weights
-from nanorl.inputs import has_chats, open_data, open_models, unknown_markers
+from nanorl.inputs import has_chats, input_digests, open_data, open_models, unknown_markers
 from nanorl.lora import merge, new_adapter, new_token_rows, with_token_rows
 from nanorl.model import EMBEDDING, Model, Params
 from nanorl.optim import CRITIC, State, new_state, split_critic
@@ -32,9 +33,18 @@ from nanorl.packing import Batch, Updates, distinct, per_token
 from nanorl.report import say
 from nanorl.rewards import Reward, load_rewards
 from nanorl.rollout import Engine, Sampler, torch_rollout
-from nanorl.rounding import round_stochastically, rounded
+from nanorl.rounding import rounded
 from nanorl.servers import check_server, loaded_server, mismatch, server_rollout
+from nanorl.sharding import from_rows, own_rows, sharded, whole
 from nanorl.tokenizer import decode
+
+
+@dataclass
+class Saves:
+    """A signal saves from another thread, so saves and updates take turns."""
+
+    lock: Any = field(default_factory=RLock)
+    step: int = 0  # the newest that this rank has saved
 
 
 @dataclass(frozen=True)
@@ -56,17 +66,20 @@ class Run:
     reference: Model | None = None  # the starting policy
     teacher: Model | None = None
     identity: dict = field(default_factory=dict)  # what a resumed run must share with its checkpoint
-    working: Params = field(default_factory=dict)  # in 16 bits, where `working_copy_` puts the trained weights
+    working: Params = field(default_factory=dict)  # in 16 bits or under --shard, the whole weights that compute
     library: bool = False  # whether `fit` started it, and not a command
     origins: Origins = field(default_factory=dict)  # of the models that it reads
     token_ids: tuple[int, ...] = ()  # under LoRA, the tokens whose embeddings train too
     env: Callable | None = None  # --env
+    inputs: dict[str, str] = field(default_factory=dict)  # a digest of each that it reads, for a resume to compare
+    mesh: Any = None  # under --shard, the ranks that the state is split over
+    saves: Saves = field(default_factory=Saves)
 
 
 def working_copy_(run: Run, masters: Params) -> Params:
     """The trained weights in the compute type. They always land in the same tensors, which a CUDA graph reads."""
     for name, tensor in run.working.items():
-        tensor.copy_(round_stochastically(masters[name], tensor.dtype))
+        tensor.copy_(whole(masters[name], tensor.dtype))
     return run.working or masters
 
 
@@ -144,7 +157,8 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
     saved = last_saved(cfg.out)
     origins = {name: origin for name, origin in saved.get("origins", {}).items() if on_hub(origin)}
     source, teacher = open_models(cfg, algo, origins)
-    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg), functions, origins, cfg)
+    inputs: dict[str, str] = {}
+    rewards = {} if cfg.dry_run else load_rewards(cfg.reward, choose_compute(cfg), functions, origins, cfg, inputs)
     env = (functions or {}).get(cfg.env) or load_function(cfg.env) if cfg.env else None
     data, held_out, questions = open_data(cfg, algo, source.tokenizer, env)
     if not algo.samples and is_prompt(read_example(data.shards[0], 0)[0]):
@@ -177,10 +191,11 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
     steps = steps if cfg.steps is None else cfg.steps
     say(f"{cfg.algo} on {cfg.model}: {len(data.lengths):,} examples, {steps:,} steps of {cfg.batch_size}.")
     run = Run(cfg, algo, source, compute, sampler, steps, data, held_out, questions, rewards, engine, teacher)
-    return replace(run, origins=origins, token_ids=token_ids, env=env)
+    inputs |= input_digests(cfg, data, held_out or questions, functions or {})
+    return replace(run, origins=origins, token_ids=token_ids, env=env, inputs=inputs)
 
 
-def trainable(run: Run, weights: Params) -> Params:
+def to_train(run: Run, weights: Params) -> Params:
     """The weights or an adapter. A classifier has a score head, and a critic is a copy of them that has one."""
     cfg, width = run.cfg, weights[EMBEDDING].shape[1]
     params = new_adapter(weights, cfg.lora_rank, cfg.lora_targets, cfg.seed) if cfg.lora_rank else weights
@@ -192,8 +207,18 @@ def trainable(run: Run, weights: Params) -> Params:
         params = scorer
     if run.algo.critic:
         params = params | {CRITIC + name: tensor for name, tensor in scorer.items()}
-    params = params | new_token_rows(weights, run.token_ids)
-    return {name: tensor.to(run.compute.layout.device, torch.float32, copy=True) for name, tensor in params.items()}
+    return params | new_token_rows(weights, run.token_ids)
+
+
+def trainable(run: Run, weights: Params) -> Params:
+    """The master weights: copies in fp32 on the device, and under --shard only this rank's rows."""
+
+    def master(tensor: Tensor) -> Tensor:
+        rows = tensor if run.mesh is None else tensor[own_rows(len(tensor))]
+        rows = rows.to(run.compute.layout.device, torch.float32, copy=True)
+        return rows if run.mesh is None else from_rows(rows, tensor.shape, run.mesh)
+
+    return {name: master(tensor) for name, tensor in to_train(run, weights).items()}
 
 
 def load_weights(run: Run) -> tuple[Run, State]:
@@ -219,12 +244,17 @@ def load_weights(run: Run) -> tuple[Run, State]:
         identity["teacher"] = fingerprint(run.teacher_source, teacher)
         run = replace(run, teacher=Model(run.teacher_source.arch, frozen(teacher, run.compute)))
     require(all(other == identity for other in gather(identity)), "the ranks differ in their model, data or flags")
-    state = new_state(trainable(run, weights), run.algo.optimizer)
-    if run.compute.dtype != torch.float32:
-        run = replace(run, working=rounded(state.params, run.compute.dtype))
+    if run.mesh is not None:
+        run = replace(run, algo=replace(run.algo, optimizer=sharded(run.algo.optimizer, run.mesh)))
+    masters = trainable(run, weights)
+    del weights
+    state = new_state(masters, run.algo.optimizer)
+    if run.compute.dtype != torch.float32 or run.mesh is not None:
+        run = replace(run, working={name: whole(tensor, run.compute.dtype) for name, tensor in masters.items()})
     keep_freed_memory()
     count, dtype = sum(t.numel() for t in state.params.values()), str(run.compute.dtype).removeprefix("torch.")
     where = f"{world_size()} x {run.compute.layout.device.type}, {dtype}" + ", compiled" * run.compute.compiled
+    where += ", sharded" * (run.mesh is not None)
     if run.token_ids:
         tokens = " ".join(decode(run.source.tokenizer, [id]) for id in run.token_ids)
         say(f"The model's config is a base model's, so the embeddings of {tokens} train beside the adapter.")

@@ -17,12 +17,13 @@ from torch import Tensor
 from nanorl.compute import Compute
 from nanorl.config import Config
 from nanorl.distributed import on_first_rank, together
-from nanorl.errors import UserError, blame, require
+from nanorl.errors import UserError, require
 from nanorl.hf import Source, write_model
 from nanorl.model import Params
 from nanorl.report import say
 from nanorl.rollout import Reply, Sampler, trim
 from nanorl.rounding import rounded
+from nanorl.terminal import hidden_url, waiting_for
 
 KEY_VARIABLES = {"sglang": "SGLANG_ADMIN_API_KEY", "vllm": "VLLM_API_KEY"}
 TRIES = 3
@@ -36,12 +37,13 @@ def call(cfg: Config, path: str, body: dict | None = None, timeout: float | None
     for attempt in range(TRIES):
         time.sleep(attempt / 2)
         try:
-            return httpx.request("GET" if body is None else "POST", url, **options)
+            with waiting_for(f"the answer of {hidden_url(url)}"):
+                return httpx.request("GET" if body is None else "POST", url, **options)
         except httpx.TimeoutException:
-            raise UserError(f"{url} timed out; see --rollout-timeout") from None
+            raise UserError(f"{hidden_url(url)} timed out; see --rollout-timeout") from None
         except httpx.HTTPError as error:
             failure = type(error).__name__
-    raise UserError(f"{url}: the connection failed {TRIES} times ({failure})")
+    raise UserError(f"{hidden_url(url)}: the connection failed {TRIES} times ({failure})")
 
 
 def secret(cfg: Config) -> str:
@@ -58,14 +60,18 @@ def post(cfg: Config, path: str, body: dict) -> Iterator[Any]:
         yield response.json() if response.content else None
     except (UserError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = str(error) if isinstance(error, UserError) else f"a malformed reply ({type(error).__name__}: {error})"
-        message = f"{response.url}: {cause}. Status {response.status_code}, body: {response.text}"
+        message = f"{hidden_url(str(response.url))}: {cause}. Status {response.status_code}, body: {response.text}"
         raise UserError((message.replace(secret(cfg), "***") if secret(cfg) else message)[:2000]) from None
 
 
 def wait_for_server(cfg: Config) -> None:
-    with blame("--rollout-url", httpx.InvalidURL):
-        require(httpx.URL(f"{cfg.rollout_url}").scheme in ("http", "https"), "it must start with http:// or https://")
-    say(f"Waiting for the server at {cfg.rollout_url} ...")
+    shown = hidden_url(f"{cfg.rollout_url}")
+    try:
+        scheme = httpx.URL(f"{cfg.rollout_url}").scheme
+    except httpx.InvalidURL:  # whose message may quote the password
+        raise UserError(f"--rollout-url: {shown} is not a valid URL") from None
+    require(scheme in ("http", "https"), "--rollout-url: it must start with http:// or https://")
+    say(f"Waiting for the server at {shown} ...")
     deadline = time.monotonic() + cfg.rollout_timeout
     while True:
         try:
@@ -90,7 +96,7 @@ def push_weights(cfg: Config, source: Source, params: Params) -> None:
     for path, body in calls.items():
         with post(cfg, path, body) as answer:
             require((answer or {}).get("success", cfg.rollout == "vllm"), "the server did not take the new weights")
-    for old in set(folder.parent.iterdir()) - {folder}:
+    for old in set(folder.parent.glob("[0-9a-f]" * len(folder.name))) - {folder}:
         shutil.rmtree(old)
 
 

@@ -1,46 +1,59 @@
-"""Ctrl-C and SIGTERM: putting them off until all ranks can stop, and acting on them at once in another thread."""
+"""Signals that ask a run to stop: putting them off until all ranks can, and acting on them at once in a thread."""
 
 import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from threading import Thread, current_thread, main_thread
 
 from nanorl.distributed import rank
+from nanorl.errors import Stopped
 
-STOPS = (signal.SIGINT, signal.SIGTERM)
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
+UNLESS_TAKEN = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)  # as nohup takes the first
+
+
+@contextmanager
+def handling(handler: Callable) -> Iterator[None]:
+    numbers = [*STOPS, *(number for number in UNLESS_TAKEN if signal.getsignal(number) in (signal.SIG_DFL, stop))]
+    main = current_thread() is main_thread()  # no other thread gets signals
+    before = {number: signal.signal(number, handler) for number in numbers if main}
+
+    def in_child() -> None:
+        """Or a process that a reward forks could not be terminated."""
+        if before:
+            signal.set_wakeup_fd(-1)
+        for number in before:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=in_child)
+    try:
+        yield
+    finally:
+        while before:
+            signal.signal(*before.popitem())
+
+
+def stop(number: int, _: object = None) -> None:
+    raise KeyboardInterrupt if number == signal.SIGINT else Stopped(128 + number)
 
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
     """Signals are only noted in the list, so that the ranks can agree on where to stop. A second Ctrl-C is obeyed."""
     caught: list[int] = []
-    stops = STOPS if current_thread() is main_thread() else ()  # no other thread gets signals
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in caught:
-            raise KeyboardInterrupt
-        if rank() == 0 and not caught:
-            os.write(2, b"\nStopping after this step ...\n")
+            stop(number)
         caught.append(number)
+        if rank() == 0 and len(caught) == 1:
+            with suppress(OSError):
+                os.write(2, b"\nStopping after this step ...\n")
 
-    def restore() -> None:
-        while before:
-            signal.signal(*before.popitem())
-
-    def in_child() -> None:
-        """Or a process that a reward forks could not be terminated."""
-        if before:
-            signal.set_wakeup_fd(-1)
-        restore()
-
-    before = {number: signal.signal(number, note) for number in stops}
-    os.register_at_fork(after_in_child=in_child)
-    try:
+    with handling(note):
         yield caught
-    finally:
-        restore()
 
 
 @contextmanager
@@ -57,8 +70,8 @@ def on_signal(action: Callable[[], None]) -> Iterator[None]:
 
     def listen() -> None:
         while number := reader.recv(1):
-            if number[0] in STOPS:
-                return action()
+            if number[0] in STOPS + UNLESS_TAKEN:
+                action()
 
     (thread := Thread(target=listen)).start()
     with reader, writer:

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from nanorl.errors import require
-from nanorl.files import build_once, digest
+from nanorl.files import digest
+from nanorl.folders import build_once
 from nanorl.numerals import without_thoughts
 
 WORDS = "apple bread chair cloud dance eagle field glass horse house lemon money music night ocean".split()
@@ -50,5 +51,5 @@ def task_files(cache_dir: str) -> tuple[str, str]:
         (new / "train.jsonl").write_text("".join(lines[HELD_OUT_ROWS:]))
         (new / "held-out.jsonl").write_text("".join(lines[:HELD_OUT_ROWS]))
 
-    build_once(folder, write)
+    build_once(folder, write, ["train.jsonl", "held-out.jsonl"])
     return str(folder / "train.jsonl"), str(folder / "held-out.jsonl")

@@ -1,10 +1,9 @@
 """An optimiser's state, whatever its shape, as named tensors and an outline in JSON. There is no pickle."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nanorl.errors import require
@@ -45,14 +44,24 @@ def outline(tree: Any) -> Any:
     return {"type": type(tree).__name__, "children": [[key, outline(child)] for key, child in children(tree).items()]}
 
 
-def rebuild(node: Any, tensors: dict[str, Tensor], types: dict[str, type], device: torch.device, path: str = "") -> Any:
-    """The tree with this outline and these tensors. `types` has its dataclasses and named tuples."""
+def types_of(tree: Any) -> dict[str, type]:
+    return {type(node).__name__: type(node) for _, node in nodes(tree)} | {"dict": dict, "list": list, "tuple": tuple}
+
+
+def rebuild(node: Any, tensor_at: Callable[[str, str], Tensor], types: dict[str, type], path: str = "") -> Any:
+    """The tree with this outline. `tensor_at(path, kind of device)` gives its tensors."""
     if isinstance(node, PLAIN):
         return node
     if "device" in node:
-        return tensors[path].to(device if node["device"] == device.type else "cpu", copy=True)
-    kind = (types | {"dict": dict, "list": list, "tuple": tuple})[node["type"]]
-    parts = {key: rebuild(child, tensors, types, device, f"{path}/{key}") for key, child in node["children"]}
+        return tensor_at(path, node["device"])
+    kind = types[node["type"]]
+    parts = {key: rebuild(child, tensor_at, types, f"{path}/{key}") for key, child in node["children"]}
     if kind is dict or is_dataclass(kind):
         return parts if kind is dict else kind(**parts)
     return getattr(kind, "_make", kind)(parts.values())
+
+
+def with_tensors(tree: Any, new: dict[str, Tensor]) -> Any:
+    """`tree`, with `new` tensors at some of its paths."""
+    tensors = tensors_of(tree) | new
+    return rebuild(outline(tree), lambda path, _: tensors[path], types_of(tree))

@@ -1,13 +1,16 @@
-"""Run under torchrun by test_ranks.py: many runs in one launch, which is far quicker than a launch for each."""
+"""Run under torchrun by the tests: many runs in one launch, which is far quicker than a launch for each."""
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+from helpers import example
 from safetensors.torch import save_file
 
 import train
 from nanorl.distributed import process_group, rank
+from nanorl.optim import Optimizer
 from nanorl.run import working_copy_
 
 
@@ -16,8 +19,22 @@ def save(run, state, real=train.save):
     save_file(working_copy_(run, state.params), f"{run.cfg.out}/rank-{rank()}.safetensors")
 
 
+def factored_update_(params, grads, state, rates, count, cfg):
+    """Adafactor's kind of state, made at the first update by sums along either axis."""
+    state = state or {name: {} for name in params}
+    for name, grad in grads.items():
+        old, square = state[name], grad.square() + 1e-12
+        sums = {"rows": square.sum(-1, keepdim=True), "columns": square.sum(0, keepdim=True), "all": square.sum()}
+        state[name] = new = {key: value + old.get(key, 0) for key, value in sums.items()}
+        params[name] -= rates[name] * grad / (new["rows"] * new["columns"] / new["all"]).sqrt()
+    return state
+
+
 if __name__ == "__main__":
     train.save = save
+    muon = example("muon")
+    train.ALGORITHMS["muon"] = replace(train.ALGORITHMS["sft"], optimizer=Optimizer(muon.init, muon.update_))
+    train.ALGORITHMS["factored"] = replace(train.ALGORITHMS["sft"], optimizer=Optimizer(lambda _: {}, factored_update_))
     with process_group():
         for args in json.loads(Path(sys.argv[1]).read_text()):
             train.main(args)

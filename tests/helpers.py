@@ -170,6 +170,12 @@ def launch(*parts, code=0, timeout=240, **options):
     return output
 
 
+def launch_all(runs, ranks=2):
+    """Each of `runs` is one run's flags. Returns the output."""
+    Path("runs.json").write_text(json.dumps([words(flags) for flags in runs]))
+    return launch("runs.json", ranks=ranks, script=ROOT / "tests/all_algorithms.py")
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -240,7 +240,7 @@ def as_the_first_release_wrote(out):
     for path in Path(out).glob("checkpoints/*/state.json"):
         saved = json.loads(path.read_text())
         del saved["identity"]["eval-share"]
-        path.write_text(json.dumps({key: saved[key] for key in ("format", "state", "identity", "settings")}))
+        path.write_text(json.dumps({"format": 1} | {key: saved[key] for key in ("state", "identity", "settings")}))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Real processes under torchrun, talking through gloo."""
 
-import json
 import os
 import shutil
 import signal
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ROOT, fit, job, launch, metrics, start, untimed, wait_until, weights, words
+from helpers import fit, job, launch, launch_all, metrics, start, untimed, wait_until, weights
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -31,8 +30,7 @@ def test_two_ranks_equal_one_for_every_algorithm(fresh):
     # 9 rows in batches of 4: at the third step, one rank has no row.
     runs = {algo: f"{job(algo, fresh, 9)} --eval-data sums.jsonl --lr 1e-4" for algo in train.ALGORITHMS}
     runs |= {"lora": runs["ppo"] + " --lora-rank 2", "idle": runs["grpo"] + " --beta 0 --micro-tokens 30"}
-    Path("runs.json").write_text(json.dumps([words(flags, f"--out two/{name}") for name, flags in runs.items()]))
-    launch("runs.json", ranks=2, script=ROOT / "tests/all_algorithms.py")
+    launch_all(f"{flags} --out two/{name}" for name, flags in runs.items())
     for name, flags in runs.items():
         fit(flags, f"--out one/{name}")
         assert_same_run(f"two/{name}", f"one/{name}")
@@ -41,8 +39,7 @@ def test_two_ranks_equal_one_for_every_algorithm(fresh):
 
 
 def test_in_bf16_every_rank_rounds_its_weights_alike(fresh):
-    Path("runs.json").write_text(json.dumps([words(job("grpo", fresh), "--dtype bf16 --out out")]))
-    launch("runs.json", ranks=2, script=ROOT / "tests/all_algorithms.py")
+    launch_all([job("grpo", fresh) + " --dtype bf16 --out out"])
     for rank in (0, 1):
         assert_close(load_file(f"out/rank-{rank}.safetensors"), weights("out"), atol=0, rtol=0)
 

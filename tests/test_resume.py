@@ -22,7 +22,7 @@ from nanorl.errors import UserError, one_line_errors
 
 
 class Killed(BaseException):
-    """As with a real kill, nothing gets to save."""
+    """Stands for a real kill."""
 
 
 def crash_before(step, flags, monkeypatch):
@@ -35,6 +35,7 @@ def crash_before(step, flags, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(train, "step_", step_)
+        patch.setattr("nanorl.ending.rescue", lambda *_: None)
         fit(flags)
 
 
@@ -123,8 +124,8 @@ def test_a_damaged_checkpoint_is_passed_over_but_a_newer_format_is_not(fresh, ca
     fit(flags)
     assert "Passing over" in capsys.readouterr().out and same_weights("out", "whole")
     path = Path("out/checkpoints/step-000003/state.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
-    with pytest.raises(UserError, match="has format 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
+    with pytest.raises(UserError, match="has format 3"):
         fit(flags)
 
 

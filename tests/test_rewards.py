@@ -355,7 +355,10 @@ def test_a_reward_that_raises_shows_the_users_traceback(fresh, kind, workers, bo
     Path("reward.py").write_text(f"from sys import exit\ndef inner():\n    {body}\n{kind} vowels(*_):\n    inner()\n")
     with pytest.raises(UserError, match=f"the reward vowels: on the row .*{cause}") as error:
         fit(*flags)
-    assert re.findall(r'File ".*?(\w+.py)", line (\d+)', str(error.value)) == [("reward.py", "5"), ("reward.py", "3")]
+    assert re.findall(r'File ".*?(\w+.py)", line (\d+)', str(error.value))[:2] == [
+        ("reward.py", "5"),
+        ("reward.py", "3"),
+    ]
 
 
 POOLED = """import multiprocessing

@@ -1,0 +1,85 @@
+"""--shard: each rank keeps and updates only its own rows of the master weights and of the optimiser's state.
+
+These are DTensors. The model never meets one: it computes with a whole working copy, which is gathered after each
+update, and its gradient is summed as without --shard. That is ZeRO's first stage: Rajbhandari et al. 2019,
+arXiv:1910.02054. DTensor takes a second to import, so the functions that make one import it.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from nanorl.config import Config
+from nanorl.distributed import collective, rank, world_size
+from nanorl.rounding import round_stochastically
+from nanorl.trees import tensors_of, with_tensors
+
+
+def new_mesh(device: torch.device) -> Any:
+    """All ranks in one line, on the group that they have."""
+    return DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+
+
+def is_split(tensor: Any) -> bool:
+    return any(placement.is_shard(0) for placement in getattr(tensor, "placements", ()))
+
+
+def local(tensor: Any) -> Tensor:
+    """What this rank holds of any tensor."""
+    return tensor.to_local() if hasattr(tensor, "placements") else tensor
+
+
+def own_rows(count: int) -> slice:
+    """This rank's share of `count` rows, as DTensor deals them: the last ranks may have fewer, or none."""
+    size = -(-count // world_size())
+    return slice(min(rank() * size, count), min((rank() + 1) * size, count))
+
+
+def from_rows(rows: Tensor, shape: torch.Size, mesh: Any) -> Any:
+    """The DTensor of this `shape` whose `own_rows` are `rows`. Nothing is copied."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    return DTensor.from_local(rows, mesh, [Shard(0)], shape=shape, stride=torch.empty(shape, device="meta").stride())
+
+
+def replicated(tensor: Tensor, mesh: Any) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(tensor, mesh)
+
+
+def whole(tensor: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Any master weight, whole and rounded to `dtype`. Rows are rounded before they travel. All ranks call it."""
+    if not is_split(tensor):
+        return round_stochastically(tensor, dtype)
+    rows = round_stochastically(local(tensor), dtype, tensor.shape, own_rows(len(tensor)))
+    with collective():
+        return from_rows(rows, tensor.shape, tensor.device_mesh).full_tensor()
+
+
+def by_rows(tree: Any) -> Any:
+    """`tree`, in which each DTensor is split by rows or replicated, as a checkpoint needs. A sum may leave others."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    others: dict = {
+        path: tensor.redistribute(placements=[Shard(0) if tensor.ndim else Replicate()])
+        for path, tensor in tensors_of(tree).items()
+        if isinstance(tensor, DTensor) and not is_split(tensor) and not tensor.placements[0].is_replicate()
+    }
+    return with_tensors(tree, others) if others else tree
+
+
+def sharded(optimizer: Any, mesh: Any) -> Any:
+    """An `Optimizer` for split weights. It takes whole gradients, and counts any plain tensor as replicated."""
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    def update_(params: dict, grads: dict, state: Any, rates: dict, count: int, cfg: Config) -> Any:
+        grads = {name: from_rows(grad[own_rows(len(grad))], grad.shape, mesh) for name, grad in grads.items()}
+        with implicit_replication():
+            return by_rows(optimizer.update(params, grads, state, rates, count, cfg))
+
+    return replace(optimizer, init=lambda params: by_rows(optimizer.init(params)), update=update_)

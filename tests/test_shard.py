@@ -1,0 +1,115 @@
+"""--shard changes where the state lies, and nothing else."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import fit, hf_model, job, launch, launch_all, metrics, same_weights, untimed, weights
+from safetensors.torch import load_file
+from test_ranks import assert_same_log
+from test_signals import reward_that, saved
+from torch.testing import assert_close
+
+import train
+from nanorl.hf import open_source, read_weights
+
+
+def with_and_without(runs, ranks):
+    launch_all(
+        [f"{flags} --{mode} --out {mode}/{n}" for n, flags in runs.items() for mode in ("shard", "no-shard")], ranks
+    )
+
+
+def assert_identical(name):
+    a, b = f"shard/{name}", f"no-shard/{name}"
+    assert untimed(a) == untimed(b) and metrics(a, "samples.jsonl") == metrics(b, "samples.jsonl"), name
+    assert same_weights(a, b), name
+
+
+def test_every_algorithm_gives_the_same_run_bit_for_bit(fresh):
+    runs = {algo: f"{job(algo, fresh, 9)} --eval-data sums.jsonl --dtype bf16" for algo in train.ALGORITHMS}
+    runs["sft"] += " --keep-best loss --eval-every 1"
+    with_and_without(runs, 2)
+    for name in runs:
+        assert_identical(name)
+    assert_close(*(load_file(f"{mode}/sft/best/model.safetensors") for mode in ("shard", "no-shard")), atol=0, rtol=0)
+
+    whole, folder = (
+        load_file("no-shard/ppo/checkpoints/step-000003/mean.safetensors"),
+        "shard/ppo/checkpoints/step-000003",
+    )
+    halves = [load_file(f"{folder}/mean-{rank}-of-2.safetensors") for rank in (0, 1)]
+    for name, tensor in whole.items():
+        assert len(halves[0][name]) == (len(tensor) + 1) // 2
+        assert torch.equal(torch.cat([half[name] for half in halves]), tensor)
+    assert_close(read_weights(open_source(folder)), read_weights(open_source(f"no-{folder}")), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_three_ranks_with_adapters_experts_other_types_and_other_optimisers(fresh):
+    """Few sizes divide by 3, and a score or an adapter of rank 2 leaves a rank with no rows."""
+    base, experts = hf_model("base", "llama", eos_token_id=0)[1], hf_model("experts", "qwen3_moe")[1]
+    runs = {"fp32": job("ppo", fresh), "fp16": job("dpo", fresh) + " --dtype fp16", "experts": job("sft", experts)}
+    runs |= {"lora": job("ppo", fresh) + " --lora-rank 2 --dtype bf16", "rows": job("sft", base) + " --lora-rank 2"}
+    others = {name: job(name, fresh) for name in ("muon", "factored")}
+    with_and_without(runs | others, 3)
+    for name in runs:
+        assert_identical(name)
+    adapters = (load_file(f"{mode}/rows/adapter/adapter_model.safetensors") for mode in ("shard", "no-shard"))
+    assert_close(*adapters, atol=0, rtol=0)
+    for name in others:  # their sums are taken in another order
+        assert_same_log(f"shard/{name}", f"no-shard/{name}")
+        assert_close(weights(f"shard/{name}"), weights(f"no-shard/{name}"), atol=5e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_resumes_with_or_without_it_on_any_number_of_ranks(fresh):
+    flags = {algo: f"{job(algo, fresh)} --steps 6 --save-every 3 --lr 1e-4" for algo in ("ppo", "muon", "factored")}
+    with_and_without(flags, 2)
+
+    def resumed(mode, to):
+        for algo in flags:
+            shutil.copytree(f"{mode}/{algo}", f"{to}/{algo}", ignore=shutil.ignore_patterns("model", "step-000006"))
+        return [f"{flags[algo]} --out {to}/{algo}" for algo in flags]
+
+    launch_all([f"{run} --shard" for run in resumed("shard", "same")] + resumed("shard", "two"), 2)
+    said = launch_all([f"{run} --shard" for run in resumed("shard", "three") + resumed("no-shard", "split")], 3)
+    assert said.count("after step 3") == 6
+    fit(resumed("shard", "one")[0], "--shard")
+    for algo in flags:
+        assert untimed(f"same/{algo}") == untimed(f"shard/{algo}") and same_weights(f"same/{algo}", f"shard/{algo}")
+    for out in ["one/ppo", *(f"{to}/{algo}" for to in ("two", "three", "split") for algo in flags)]:
+        assert_same_log(out, f"shard/{Path(out).name}")
+        assert_close(weights(out), weights(f"shard/{Path(out).name}"), atol=5e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_when_one_rank_runs_out_of_memory_between_two_updates_each_saves_its_part(fresh):
+    flags = job("ppo", fresh) + " --steps 4 --max-drift inf --shard"
+    reward_that("pass")
+    with open("reward.py", "a") as file:
+        file.write(
+            "import sys, torch\nmain, calls = sys.modules['__main__'], iter(range(99))\nreal = main.total_weight\n"
+            "def fails(*args):\n"
+            "    if next(calls) == 10 and os.environ['RANK'] == '1': torch.empty(2**58)\n"
+            "    return real(*args)\nmain.total_weight = fails\n"
+        )
+    said = launch(flags, "--out out", ranks=2, code=1)
+    assert (
+        "error: out of memory" in said and "Saved step 2" in said and os.listdir("out/checkpoints") == ["step-000002"]
+    )
+    job("ppo", fresh)
+    launch_all([f"{flags} --out {out}" for out in ("out", "whole")])
+    assert untimed("out") == untimed("whole") and same_weights("out", "whole")
+
+
+@pytest.mark.slow
+def test_a_part_that_a_killed_rank_never_wrote_makes_no_checkpoint(fresh):
+    flags = job("grpo", fresh) + " --steps 4 --save-every 2 --shard"
+    reward_that("if steps == 3 and os.environ['RANK'] == '1': time.sleep(1); os.kill(os.getpid(), signal.SIGKILL)")
+    assert "Saved step" not in launch(flags, "--out out", ranks=2, code=1) and saved() == [2]
+    job("grpo", fresh)
+    launch_all([f"{flags} --out {out}" for out in ("out", "whole")])
+    assert same_weights("out", "whole") and sorted(os.listdir("out/checkpoints")) == ["step-000002", "step-000004"]
