@@ -10,7 +10,7 @@ from nanorl.encoders import Encoder
 from nanorl.errors import require
 from nanorl.optim import ADAMW, Optimizer
 from nanorl.packing import Batch, per_token
-from nanorl.rewards import BUILT_IN, CHECKERS
+from nanorl.rewards import names_a_model
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def ignored_flags(cfg: Config, algo: Algorithm, experts: bool, chats: bool) -> l
         "temperature top_k top_p": algo.samples or cfg.eval_samples,
         "max_new_tokens decode_rows": algo.samples or cfg.reward or cfg.env,
         "reward_workers": cfg.env or any(":" in spec for spec in cfg.reward),
-        "reward_clip": any(":" not in spec and spec not in (*BUILT_IN, *CHECKERS) for spec in cfg.reward),
+        "reward_clip": any(map(names_a_model, cfg.reward)),
         "max_turns": cfg.env,
         "rollout_timeout max_gap": cfg.rollout_url,
         "lora_targets": cfg.lora_rank,

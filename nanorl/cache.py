@@ -95,9 +95,10 @@ def open_shard(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, cu
     def mapped(name: str, dtype: type) -> np.ndarray:
         return np.memmap(folder / name, dtype, "r") if (folder / name).stat().st_size else np.zeros(0, dtype)
 
-    tokens, index = mapped("tokens", np.int32).reshape(-1, 2), mapped("index", np.int64).reshape(-1, 6)
-    whole = len(tokens) == index[-1:, 2].sum()  # all that can be checked of a cache that the first release pinned
-    require(whole, f"the cache {folder} is damaged; remove it, and {path} is encoded again")
+    damaged = f"the cache {folder} is damaged; remove it, and {path} is encoded again"
+    with blame(damaged, ValueError):
+        tokens, index = mapped("tokens", np.int32).reshape(-1, 2), mapped("index", np.int64).reshape(-1, 6)
+    require(len(tokens) == index[-1:, 2].sum(), damaged)  # all that can be checked of a cache with no checksums
     return Shard(tokens, index, mapped("rows", np.uint8), read_json(folder / "info.json"))
 
 

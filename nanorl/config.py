@@ -374,6 +374,8 @@ def check(cfg: Config) -> None:
         require(found or cfg.cache_tag, f"{path}: no such file")  # a pinned cache needs no file
     require(cfg.temperature > 0 or not cfg.eval_samples, "--eval-samples needs a --temperature above 0")
     require(cfg.data or not cfg.columns, "--columns needs --data")
+    with blame("--system is not UTF-8", UnicodeError):
+        f"{cfg.system}".encode()
 
 
 def settings(cfg: Config) -> dict:

@@ -11,7 +11,7 @@ from tokenizers.decoders import DecodeStream
 from nanorl.chat import chat_ids
 from nanorl.compute import Compute, choose_compute, frozen
 from nanorl.config import Config, Mapping, add_up, check, parse_flags
-from nanorl.errors import one_line_errors, require
+from nanorl.errors import blame, one_line_errors, require
 from nanorl.evaluate import score_answers
 from nanorl.families import is_classifier
 from nanorl.files import load_function
@@ -104,7 +104,7 @@ def main(args: list[str]) -> None:
         metrics = score_answers(model, tokenizer, compute, questions, rewards, cfg, env, greedy=cfg.eval_samples > 0)
         return say(f"{len(questions.lengths)} prompts:  {summary(metrics, sorted(metrics))}")
     messages = [] if flags.system is None else [{"role": "system", "content": flags.system}]
-    with suppress(EOFError):
+    with suppress(EOFError), blame("the prompt is not UTF-8", UnicodeError):
         for text in iter(lambda: input("> "), None) if flags.prompt is None else [flags.prompt]:
             messages.append({"role": "user", "content": text})
             messages.append({"role": "assistant", "content": stream_reply(model, tokenizer, compute, flags, messages)})

@@ -20,6 +20,7 @@ from nanorl.export import export, gathered
 from nanorl.files import digest
 from nanorl.folders import build_once
 from nanorl.logs import read_log
+from nanorl.memory import show_estimate
 from nanorl.report import how_to_resume, next_commands, say
 from nanorl.resume import claim, resume_
 from nanorl.run import load_weights, plan
@@ -43,7 +44,8 @@ def launch(train: Callable, algorithms: dict[str, Algorithm], args: list[str], f
     cfg, library = configure(args, algorithms), functions is not None
     if cfg.dry_run:
         require(not library, "a dry run has no result to return; use the command with --dry-run")
-        preview(plan(cfg, algorithms[cfg.algo]))
+        preview(run := plan(cfg, algorithms[cfg.algo]))
+        show_estimate(run)
         return cfg
     with process_group() as begin_training, claim(cfg) as cfg:
         mesh = new_mesh(local_device()) if cfg.shard and world_size() > 1 else None

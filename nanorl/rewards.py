@@ -93,6 +93,11 @@ def call_model(
     return values.clip(-clip, clip).tolist()
 
 
+def names_a_model(spec: str) -> bool:
+    built_in_or_file = spec in (*BUILT_IN, *CHECKERS) or ".py:" in spec or spec.endswith(".py")
+    return not built_in_or_file and ("/" in spec or Path(spec).is_dir())
+
+
 def load_rewards(
     specs: tuple[str, ...],
     compute: Compute,
@@ -114,8 +119,8 @@ def load_rewards(
         elif spec in functions or ".py:" in spec or spec.endswith(".py"):
             reward = partial(call_each, functions.get(spec) or load_function(spec), workers=cfg.reward_workers)
         else:
-            known = "/" in spec or Path(spec).is_dir()
-            require(known, f"--reward {spec} is not one of {', '.join(BUILT_IN)}, math, a folder or FILE.py:fn")
+            others = f"{', '.join(BUILT_IN)}, math, a folder or FILE.py:fn"
+            require(names_a_model(spec), f"--reward {spec} is not one of {others}")
             source = open_source(spec, origins)
             require(is_classifier(source.config), f"--reward {spec} is not a classifier; --algo reward trains one")
             eager = replace(compute, compiled=False, layout=replace(compute.layout, fixed=False))  # lengths are unknown

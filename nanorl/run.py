@@ -195,6 +195,11 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None = None) -> Run:
     return replace(run, origins=origins, token_ids=token_ids, env=env, inputs=inputs)
 
 
+def has_reference(run: Run) -> bool:
+    """Under LoRA the base is the reference, at no cost in memory, so a server is always checked against it."""
+    return run.algo.reference and run.cfg.beta > 0 or bool(run.cfg.lora_rank and run.cfg.rollout_url)
+
+
 def to_train(run: Run, weights: Params) -> Params:
     """The weights or an adapter. A classifier has a score head, and a critic is a copy of them that has one."""
     cfg, width = run.cfg, weights[EMBEDDING].shape[1]
@@ -235,8 +240,7 @@ def load_weights(run: Run) -> tuple[Run, State]:
         "teacher": None,
         "eval-share": cfg.eval_share if cfg.data and not cfg.eval_data else 0.0,
     }
-    # Under LoRA the base is the reference, at no cost in memory, and a server is then checked against it too.
-    refers = run.algo.reference and cfg.beta > 0 or bool(cfg.lora_rank and cfg.rollout_url)
+    refers = has_reference(run)
     start = frozen(weights, run.compute) if refers or cfg.lora_rank else {}
     run = replace(run, base=start if cfg.lora_rank else {}, reference=Model(run.source.arch, start) if refers else None)
     if run.teacher_source:

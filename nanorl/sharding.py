@@ -21,7 +21,10 @@ from nanorl.trees import tensors_of, with_tensors
 
 def new_mesh(device: torch.device) -> Any:
     """All ranks in one line, on the group that they have."""
-    return DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+    # Only the compiler reads this. It would keep the group alive, whose threads can then abort the exit.
+    vars(mesh).get("_pg_registry", {}).clear()
+    return mesh
 
 
 def is_split(tensor: Any) -> bool:

@@ -1,22 +1,27 @@
-"""A signal or an error in the middle of a step loses no finished step, and never saves half of one."""
+"""However a run ends, it loses no finished step, never saves half of one, and says how to go on."""
 
 import itertools
 import os
+import pty
 import re
 import shlex
 import signal
+import subprocess
+import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from helpers import VOWELS, fit, job, launch, metrics, same_weights, start, untimed, wait_until
+from helpers import ROOT, VOWELS, fit, job, launch, metrics, same_weights, start, untimed, wait_until, words
 from safetensors.torch import load_file
 
 import train
 from nanorl.checkpoint import TREES, checkpoints, step_of
 from nanorl.errors import UserError
+from nanorl.optim import ADAMW
 
 
 def said():
@@ -39,7 +44,18 @@ def reward_that(does):
     )
 
 
-@pytest.mark.parametrize("number, ranks", [(signal.SIGINT, 0), (signal.SIGTERM, 2)])
+def last_line():
+    return said().splitlines()[-1]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "number, ranks",
+    [(signal.SIGINT, 0), (signal.SIGHUP, 2), slow(signal.SIGTERM, 2), slow(signal.SIGQUIT, 0), slow(signal.SIGUSR1, 0)],
+)
 def test_a_signal_saves_and_prints_the_command(fresh, number, ranks):
     flags = f"{job('dpo', fresh)} --steps 100000 --save-every 0"
     process = start(flags, ranks=ranks)
@@ -53,6 +69,8 @@ def test_a_signal_saves_and_prints_the_command(fresh, number, ranks):
     command = said().split(f"Saved step {last}. To resume:\n")[1].splitlines()[0]
     assert command.endswith(f"train.py {flags} --out {out}")
     assert shlex.split(command)[0] == ("torchrun" if ranks else "python")
+    line = f"Stopped by {number.name}. To resume from the last saved step, run it again with --out {out}"
+    assert line in said() if ranks else last_line() == line and process.returncode == 128 + number
 
 
 def test_a_step_that_outlasts_the_kill_loses_no_finished_step(fresh):
@@ -159,3 +177,140 @@ def test_a_reward_may_use_alarms_and_terminate_its_own_processes(fresh, capfd):
     )
     assert len(fit(flags)) == 2 and saved() == [2]
     assert "Stopping" not in "".join(capfd.readouterr())
+
+
+# ── The terminal ──
+
+
+def start_on(output, *parts, **options):
+    command, env = [sys.executable, *words(ROOT / "train.py", *parts)], os.environ | {"PYTHONPATH": str(ROOT)}
+    return subprocess.Popen(command, stdout=output, stderr=output, env=env, **options)
+
+
+def logged(steps):
+    wait_until(
+        lambda: Path("out/metrics.jsonl").exists() and Path("out/metrics.jsonl").read_text().count("\n") >= steps
+    )
+
+
+def test_a_reader_that_leaves_stops_nothing_and_ctrl_c_then_saves(fresh):
+    """As under `| head`, and under `| tee`, which the same Ctrl-C ends. The reward prints too."""
+    flags = job("grpo", fresh)
+    reward_that("print('scoring', flush=True)")
+    process = start_on(subprocess.PIPE, flags, "--steps 100000 --save-every 0 --out out")
+    logged(1)
+    process.stdout.close()
+    process.stderr.close()
+    logged(5)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130 and saved()[-1] == len(metrics()) >= 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_closed_terminal_saves_unless_nohup_says_to_go_on(fresh, nohup):
+    ours, theirs = pty.openpty()
+    options = dict(preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL))
+    process = start_on(theirs, job("dpo", fresh), "--steps 150 --save-every 0 --out out", **options)
+    logged(2)
+    os.close(ours)
+    process.send_signal(signal.SIGHUP)
+    assert process.wait(120) == (0 if nohup else 129) and saved()[-1] == len(metrics())
+    assert (len(metrics()) == 150) == nohup
+
+
+def test_a_log_that_cannot_be_written_costs_no_training(fresh, capsys):
+    flags = job("grpo", fresh)
+    fit(flags, "--out whole")
+    reward_that("if steps == 1: os.remove('out/metrics.jsonl'); os.symlink('/dev/null/x', 'out/metrics.jsonl')")
+    train.main(words(flags, "--out out"))
+    assert capsys.readouterr().out.count("metrics.jsonl cannot be written") == 1 and same_weights("out", "whole")
+    assert metrics("out", "samples.jsonl") == metrics("whole", "samples.jsonl")
+
+
+def test_a_reward_that_lasts_is_named(fresh, monkeypatch, capsys):
+    flags = job("grpo", fresh)
+    reward_that(
+        "if steps == 1 and row['prompt'] == '4+4' and not Path('slept').exists(): Path('slept').touch(); time.sleep(1)"
+    )
+    monkeypatch.setattr("nanorl.terminal.PATIENCE", 0.5)
+    fit(flags, "--batch-size 11 --steps 2")
+    assert (
+        'Waiting, 0.5 s so far, for your reward or environment, vowels, on the row {"text": "4 and 4'
+        in capsys.readouterr().out
+    )
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_is_waited_for_aloud_and_then_given_up(fresh):
+    flags = job("grpo", fresh)
+    reward_that("if steps == 2 and os.environ['RANK'] == '1': time.sleep(15)")
+    Path("hasty.py").write_text(
+        "from datetime import timedelta\nfrom nanorl import distributed, terminal, train\n"
+        "assert distributed.TRAINING <= timedelta(minutes=30)\n"
+        "terminal.PATIENCE, distributed.TRAINING = 2, timedelta(seconds=6)\ntrain.cli()\n"
+    )
+    launch(flags, "--out out", ranks=2, script=Path("hasty.py"), code=1)
+    assert "Rank 0 is waiting, 2 s so far, for the other ranks" in said()
+    assert "Rank 1 is waiting, 2 s so far, for your reward" in said()
+    assert "error: rank 0 lost touch with another" in said() and "Timed out" in said() and saved() == [2]
+
+
+# ── Errors ──
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags, does, cause",
+    [
+        ("", "exit()", "SystemExit"),
+        ("--wandb test", "return 'high'", "not a number"),
+        ("", "raise GeneratorExit('\\x1b[2J')", r"\x1b[2J"),
+    ],
+)
+def test_the_last_line_says_why_and_how_to_go_on(fresh, flags, does, cause):
+    flags = job("grpo", fresh), flags
+    reward_that(f"if steps == 2: {does}")
+    launch(*flags, "--out out", code=1)
+    assert saved() == [2] and cause in last_line() and "\x1b[2J" not in said()
+    assert last_line().startswith("error: ") and last_line().endswith("run it again with --out out")
+    assert "Traceback" not in said() or "return" not in does
+
+
+def test_a_forks_exit_is_a_failure_and_saves(fresh, rows):
+    def prepare(run, params, examples, step):
+        return sys.exit(0) if step == 2 else train.prepare_rows(run, params, examples, step)
+
+    rows["sft"] = replace(rows["sft"], prepare=prepare)
+    with pytest.raises(SystemExit, match=r"error: exit\(0\) was called. To resume"):
+        fit(job("sft", fresh))
+    assert saved() == [2]
+
+
+@pytest.mark.parametrize("step", [1, 2, 4])
+def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(fresh, step, monkeypatch):
+    flags, real = (
+        job("grpo", fresh) + " --steps 4 --eval-every 1 --eval-data sums.jsonl --keep-best reward",
+        train.evaluate,
+    )
+    fit(flags, "--out whole")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(train, "evaluate", lambda run, state: real(run, state) if state.step < step else 1 / 0)
+        fit(flags)
+    assert saved() == [step] and metrics()[-1]["step"] == step
+    fit(flags)
+    assert untimed("out") == untimed("whole") and same_weights("out", "whole")
+    assert metrics("out", "samples.jsonl") == metrics("whole", "samples.jsonl")
+    assert Path("out/best/best.json").read_text() == Path("whole/best/best.json").read_text()
+
+
+def test_an_update_that_fails_halfway_is_never_saved(fresh, rows, capsys):
+    def update_(params, grads, state, rates, count, cfg):
+        return (
+            ADAMW.update(params, grads, state, rates, count, cfg) if count < 2 else params.popitem()[1].zero_()[9, 9, 9]
+        )
+
+    rows["sft"] = replace(rows["sft"], optimizer=replace(ADAMW, update=update_))
+    with pytest.raises(IndexError):
+        fit(job("sft", fresh))
+    assert saved() == [] and "step 2 cannot be saved" in capsys.readouterr().out
