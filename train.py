@@ -36,7 +36,7 @@ from nanorl.losses import bradley_terry_loss, cispo_loss, clipped_loss, kl_estim
 from nanorl.model import Model, Params, head
 from nanorl.optim import State, l2_norm, leaves_into, update_, views
 from nanorl.packing import Batch, Updates, distinct, in_a_row, pack, pair_sums, per_pair, per_token, places, with_extra
-from nanorl.report import over_updates, reporter
+from nanorl.report import DIVERGED, over_updates, reporter
 from nanorl.run import Run, critic, infer, loss_denominator, policy, policy_logprobs, total_weight, working_copy_
 
 Terms = dict[str, Tensor]
@@ -334,7 +334,7 @@ def train(run: Run, state: State) -> int:
                     metrics = metrics | evaluate(run, state)
                     keep_best(run, state, metrics)
                 report(metrics)
-                require(state.bad_steps < 5, "5 steps in a row had no finite gradient; lower --lr or change --dtype")
+                require(state.bad_steps < 5, DIVERGED)
                 caught = max(gather(max(signals, default=0)))
                 if last or caught or save_is_due(cfg, state.step, saved):
                     save(run, state)

@@ -30,9 +30,10 @@ def count(params: Params) -> int:
 def kept_by_layer(run: Run, layer: Params) -> int:
     """How many numbers a layer keeps of each token for the backward pass."""
     width, queries, keys = (len(layer[f"self_attn.{name}_proj.weight"]) for name in "oqk")
-    expert = layer.get("mlp.experts.0.up_proj.weight")
-    inner = len(layer["mlp.up_proj.weight"]) if expert is None else run.source.arch.experts_per_token * len(expert)
-    return 6 * width + 3 * queries + 2 * keys + 4 * inner
+    attention = 6 * width + 3 * queries + 2 * keys  # with both norms
+    if "mlp.gate.weight" not in layer:
+        return attention + 4 * len(layer["mlp.up_proj.weight"])
+    return attention + run.source.arch.experts_per_token * (4 * len(layer["mlp.experts.0.up_proj.weight"]) + 3 * width)
 
 
 def micro_batch_tokens(run: Run, ranks: int) -> float:

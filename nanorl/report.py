@@ -27,6 +27,10 @@ NO_SIGNAL = (
     "solved, check the reward against samples.jsonl, or raise --group-size or --temperature."
 )
 CUT_OFF = "most replies are cut off. Raise --max-new-tokens or, with --env, --max-turns or --max-len."
+DIVERGED = (
+    "5 steps in a row had no finite gradient; lower --lr or change --dtype. If the weights have diverged, also remove "
+    "the checkpoints since then, or choose another --out"
+)
 WARNINGS = {"flat_groups": (0.999, NO_SIGNAL), "cut_off": (0.5, CUT_OFF)}
 
 

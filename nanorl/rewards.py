@@ -84,6 +84,9 @@ def call_model(
         for text, row in zip(completions, rows)
     ]
     samples = [scored_sample(tokenizer, chat, tools_of(row, chat)) for chat, row in zip(chats, rows)]
+    for remark in sorted(tokenizer.remarks):
+        if "leaves out" in remark:
+            warn(f"warning: a reward model scores chats {remark}.")
     values, clip = np.zeros(len(samples)), cfg.reward_clip or math.inf
     for numbers in fill([len(sample.ids) for sample in samples], compute.layout.tokens):
         batch = collate([[[samples[i]]] for i in numbers], compute.layout)

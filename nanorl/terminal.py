@@ -58,9 +58,9 @@ def make_streams_lenient() -> None:
 
 def show(text: str) -> None:
     """A line from any rank, above the progress bar. It is one write, so that the ranks' lines do not mix."""
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         tqdm.write(printable(text) + "\n", end="")
-        sys.stdout.flush()
+        print(end="", flush=True)
 
 
 @contextmanager

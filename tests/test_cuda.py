@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import brief_model, fit, gradient, job, nudge_, prepare, setup, sums, write_rows
+from helpers import brief_model, fit, gradient, job, launch_all, metrics, nudge_, prepare, setup, sums, write_rows
 from test_episodes import episodic
 
 import train
@@ -51,6 +51,14 @@ def test_episodes_agree_with_the_trainer_and_need_few_recordings(monkeypatch):
     lines = fit(episodic("ppo", brief_model()[1], "Uneven", 12), "--steps 4 --group-size 8 --max-len 200")
     assert all(line["rollout_gap"] < 0.05 and line["turns"] > 1 for line in lines)
     assert len(shapes) == len(set(shapes)) and {rows for rows, _ in shapes} <= {8, 16, 32}
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_sharding_over_two_gpus_gives_the_same_losses():
+    flags = f"{job('dpo', 'tiny')} {DEEP} --compile off"
+    launch_all([f"{flags} --shard --out split", f"{flags} --out whole"])
+    split, whole = ([line["loss"] for line in metrics(out)] for out in ("split", "whole"))
+    assert len(split) == 3 and split == pytest.approx(whole, abs=0.01)
 
 
 def test_later_steps_compile_nothing_and_wait_only_three_times():

@@ -291,6 +291,16 @@ def test_a_reward_model_reads_the_whole_episode():
     assert plain
 
 
+def test_what_a_reward_models_template_leaves_out_is_said_once(capsys):
+    folder = hf_model("judge", "llama", "SequenceClassification", num_labels=1)[1]
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ m.content if loop.index < 5 or m.role == 'assistant' }}<|im_end|>{% endfor %}"
+    )
+    fit(episodic("grpo", brief_model()[1]), "--reward judge --steps 2")
+    assert capsys.readouterr().out.count('scores chats in which the chat template leaves out "content"') == 1
+
+
 # ── Runs ──
 
 

@@ -228,6 +228,14 @@ def test_a_log_that_cannot_be_written_costs_no_training(fresh, capsys):
     assert metrics("out", "samples.jsonl") == metrics("whole", "samples.jsonl")
 
 
+def test_a_program_whose_output_is_closed_or_absent_trains(fresh, monkeypatch):
+    with open("closed", "w") as closed:
+        pass
+    for out, stream in [("closed-run", closed), ("absent-run", None)]:
+        monkeypatch.setattr(sys, "stdout", stream)
+        assert len(fit(job("sft", fresh), "--out", out)) == 3
+
+
 def test_a_reward_that_lasts_is_named(fresh, monkeypatch, capsys):
     flags = job("grpo", fresh)
     reward_that(
