@@ -29,7 +29,8 @@ from nanorl.trees import outline, tensors_of
 FORMAT = 2
 # Each kind of file, and how the paths of its tensors start. The last has the rest of an optimiser's state.
 KINDS = {"params": "params/", "mean": "/mean/", "square": "/square/", "optimizer": ""}
-OWN_FILE = re.compile(rf"state\.json|{SUMS}|({'|'.join(KINDS)})(-\d+-of-\d+)?\.safetensors")
+TEMPORARY = r"\.tmp\w{6}"  # what safetensors leaves if it is killed
+OWN_FILE = re.compile(rf"state\.json|{SUMS}|{TEMPORARY}|({'|'.join(KINDS)})(-\d+-of-\d+)?\.safetensors")
 
 
 class Snapshot(NamedTuple):

@@ -113,6 +113,15 @@ def test_the_users_files_outlast_a_kill_between_the_renames(renamed):
     }
 
 
+def test_what_a_save_that_was_killed_left_is_removed(fresh):
+    flags = job("sft", fresh), "--save-every 1"
+    fit(*flags)
+    Path("out/checkpoints/.step-000004.new").mkdir()
+    Path("out/checkpoints/.step-000004.new/.tmpik528Q").write_text("half of a safetensors file")
+    fit(*flags, "--steps 6")
+    assert sorted(os.listdir("out/checkpoints")) == ["step-000005", "step-000006"]
+
+
 def test_a_resume_names_each_input_that_changed(fresh, capsys):
     judge = hf_model("judge", "llama", "SequenceClassification", num_labels=1)[1]
     Path("env.py").write_text(

@@ -53,7 +53,7 @@ def kill_worker(agent):
 @pytest.mark.slow
 @pytest.mark.parametrize("rendezvous, shard", [(STATIC, "--shard"), (ELASTIC, "")], ids=["static", "elastic"])
 def test_kills_in_a_step_a_save_an_evaluation_or_a_start_change_nothing(fresh, rendezvous, shard):
-    flags = f"{job('ppo', fresh)} --steps {8 * KILLS} --save-every 1 --eval-every 1 --eval-data sums.jsonl {shard}"
+    flags = f"{job('ppo', fresh)} --steps {4 * KILLS + 8} --save-every 1 --eval-every 1 --eval-data sums.jsonl {shard}"
     rng = random.Random(0)
     with two_agents(flags, rendezvous) as agents:
         for kill in range(KILLS):
@@ -68,7 +68,7 @@ def test_kills_in_a_step_a_save_an_evaluation_or_a_start_change_nothing(fresh, r
                 time.sleep(1 + rng.random() * 5)
                 kill_worker(rng.choice([victim, *agents]))
     launch(flags, "--out whole", ranks=2)
-    assert logs().count("Resuming") >= KILLS - 1
+    assert logs().count("Resuming") >= KILLS - 1 and len(os.listdir("out/checkpoints")) == 2
     assert untimed("out") == untimed("whole") and same_weights("out", "whole")
     assert metrics("out", "samples.jsonl") == metrics("whole", "samples.jsonl")
 
