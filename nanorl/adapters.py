@@ -4,10 +4,8 @@ import math
 import re
 from pathlib import Path
 
-from safetensors.torch import save_file
-
 from nanorl.errors import blame, require
-from nanorl.files import read_json, read_tensors, write_json
+from nanorl.files import read_json, read_tensors, write_json, write_tensors
 from nanorl.lora import TOKEN_ROWS, with_token_rows
 from nanorl.model import EMBEDDING, LORA_SCALE, Params
 from nanorl.origins import on_hub
@@ -64,4 +62,4 @@ def write_peft(
     if layers := [name.removesuffix(TOKEN_ROWS).removeprefix("model.") for name in adapter if TOKEN_ROWS in name]:
         config["trainable_token_indices"] = dict.fromkeys(layers, ids)
     write_json(folder / CONFIG, config)
-    save_file({PREFIX + name: tensor for name, tensor in adapter.items()}, folder / WEIGHTS)
+    write_tensors(folder / WEIGHTS, {PREFIX + name: tensor for name, tensor in adapter.items()})

@@ -1,10 +1,11 @@
-"""Reading and hashing JSON, tensors and the user's Python."""
+"""Reading, writing and hashing JSON, tensors and the user's Python."""
 
 import hashlib
 import importlib
 import json
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
@@ -12,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from nanorl.errors import blame, require, users_code
@@ -30,6 +31,15 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """With any new file's permissions. safetensors' own would keep out a server that another user runs."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata)
+    with suppress(OSError):  # some shared disks have no permissions to set
+        path.chmod(mode)
 
 
 def digest(value: object) -> str:

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 
 from nanorl import adapters
 from nanorl.errors import blame, require
 from nanorl.families import FAMILIES, is_classifier, read_arch, tensor_shapes, with_both_ropes
-from nanorl.files import digest, read_json, read_tensors, write_json
+from nanorl.files import digest, read_json, read_tensors, write_json, write_tensors
 from nanorl.lora import merge, with_token_rows
 from nanorl.model import EMBEDDING, Arch, Params
 from nanorl.optim import split_critic
@@ -214,4 +213,4 @@ def write_model(folder: Path, source: Source, params: Params, step: int = 0) -> 
         write_json(folder / "generation_config.json", source.generation | {"eos_token_id": stops})
     write_json(folder / "config.json", config | {"architectures": [FAMILIES[config["model_type"]] + kind]})
     write_tokenizer(folder, tokenizer)
-    save_file(params, folder / "model.safetensors", {"format": "pt", "step": str(step)})
+    write_tensors(folder / "model.safetensors", params, {"format": "pt", "step": str(step)})

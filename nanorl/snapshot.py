@@ -14,12 +14,11 @@ from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from nanorl.distributed import rank
 from nanorl.errors import require
-from nanorl.files import read_json, read_tensors
+from nanorl.files import read_json, read_tensors, write_tensors
 from nanorl.folders import SUMS, checksums, damage, sync
 from nanorl.model import Params
 from nanorl.optim import State
@@ -73,7 +72,7 @@ def write_part(folder: Path, taken: Snapshot, described: dict, parts: int) -> bo
             return False
     for path, start in zip(paths, KINDS.values()):
         tensors = {name.removeprefix(start): rest.pop(name) for name in list(rest) if name.startswith(start)}
-        save_file(plain_tensors(tensors), path, None if start else {"outline": json.dumps(taken.outline)})
+        write_tensors(path, plain_tensors(tensors), None if start else {"outline": json.dumps(taken.outline)})
     if rank() == 0:
         paths.append(folder / "state.json")
         paths[-1].write_text(json.dumps(dict(format=FORMAT, parts=parts, state=taken.numbers) | described, indent=2))

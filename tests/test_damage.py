@@ -122,6 +122,18 @@ def test_what_a_save_that_was_killed_left_is_removed(fresh):
     assert sorted(os.listdir("out/checkpoints")) == ["step-000005", "step-000006"]
 
 
+@pytest.mark.parametrize("umask, mode", [(0o002, 0o664), (0o077, 0o600)])
+def test_weights_have_the_permissions_of_any_new_file(fresh, umask, mode):
+    flags, before = job("sft", fresh), os.umask(umask)
+    try:
+        fit(flags, "--lora-rank 2")
+    finally:
+        os.umask(before)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in Path("out").rglob("*.safetensors")}
+    assert {"model.safetensors", "adapter_model.safetensors", "params.safetensors"} <= set(modes)
+    assert set(modes.values()) == {mode}
+
+
 def test_a_resume_names_each_input_that_changed(fresh, capsys):
     judge = hf_model("judge", "llama", "SequenceClassification", num_labels=1)[1]
     Path("env.py").write_text(
