@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torch loads, and inherited by the processes that tests start: tiny models are fastest on one thread.
@@ -6,11 +7,14 @@ os.environ["WANDB_MODE"] = "offline"
 
 import pytest
 import torch
+import tyro
 from helpers import fit
 
 import nanorl.train
 import train
 from nanorl.compute import jit
+
+gc.set_threshold(100_000)  # as in sitecustomize.py
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +26,24 @@ def scratch(request, tmp_path, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     elif not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def help_only_when_asked(monkeypatch):
+    """To find each flag's help, tyro parses source files. That takes longer than many a tiny run."""
+    real = tyro.cli
+
+    def cli(kind, args, config, **options):
+        skip = () if "--help" in (args or ()) else (tyro.conf.HelptextFromCommentsOff,)
+        return real(kind, args=args, config=config + skip, **options)
+
+    monkeypatch.setattr(tyro, "cli", cli)
+
+
+@pytest.fixture
+def short_task(monkeypatch):
+    """Fewer rows of the built-in task to encode."""
+    monkeypatch.setattr("nanorl.tasks.TRAINING_ROWS", 400)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from nanorl.run import load_weights, plan
 from nanorl.tokenizer import train_tokenizer, write_tokenizer
 
 ROOT = Path(__file__).parent.parent
+PATHS = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOWELS = "def vowels(completion, row):\n    return sum(map(completion.count, 'aeiouAEIOU')) / 4\n"
 
@@ -154,7 +155,7 @@ def start(*parts, ranks=0, launcher="", script=ROOT / "train.py", log="log.txt",
     """train.py as a process of its own; with `ranks`, under torchrun."""
     run = f"-m torch.distributed.run --nproc-per-node {ranks} {launcher or '--standalone'}" if ranks else ""
     with open(log, "w") as file:
-        command, env = [sys.executable, *words(run, script, *parts)], os.environ | {"PYTHONPATH": str(ROOT)}
+        command, env = [sys.executable, *words(run, script, *parts)], os.environ | PATHS
         return subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, env=env, **options)
 
 
@@ -173,7 +174,8 @@ def launch(*parts, code=0, timeout=240, **options):
 def launch_all(runs, ranks=2):
     """Each of `runs` is one run's flags. Returns the output."""
     Path("runs.json").write_text(json.dumps([words(flags) for flags in runs]))
-    return launch("runs.json", ranks=ranks, script=ROOT / "tests/all_algorithms.py")
+    forked = "--standalone --run-path --start-method fork"  # so that torch is imported once
+    return launch("runs.json", ranks=ranks, launcher=forked, script=ROOT / "tests/all_algorithms.py")
 
 
 def wait_until(condition, seconds=120):

@@ -75,7 +75,7 @@ def test_a_trained_tokenizer_has_its_markers_and_loses_no_text():
 
 
 @pytest.mark.slow
-def test_the_chain_from_nothing_shortened():
+def test_the_chain_from_nothing_shortened(short_task):
     bpe.main("--out runs/task/tokenizer".split())
     for path, steps in zip(sorted(ROOT.glob("configs/task/*.yaml")), [40, 20, 8, 3, 40], strict=True):
         first, *_, last = fit("--config", path, f"--steps {steps} --out runs/task/{path.stem[2:]}")

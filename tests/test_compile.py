@@ -82,7 +82,8 @@ def test_compiled_parts_run_compiled_and_compile_once(algo, flags, graphs, monke
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", [algo for algo in train.ALGORITHMS if algo != "pretrain"])  # which has SFT's graphs
 def test_inductor_in_bf16_with_a_real_vocabulary_gives_the_eager_gradient(algo, monkeypatch):
-    flags = job(algo, "tiny"), "--shape '{vocab_size: 151936}' --dtype bf16 --batch-size 11 --grad-clip inf"
+    shape = "--shape '{vocab_size: 151936, hidden_size: 16}'"
+    flags = job(algo, "tiny"), shape, "--dtype bf16 --batch-size 11 --grad-clip inf"
     write_rows("sums.jsonl", [*sums(10), sums()[5] | {"text": "x" * 500, "prompt": "?" * 500}])
     built, _ = count_graphs(monkeypatch, "inductor")
     (run, state), (eager, _) = setup(*flags, "--compile on --micro-tokens 4096"), setup(*flags)

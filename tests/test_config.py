@@ -72,7 +72,7 @@ def test_a_bad_file_is_named(text, named):
         ("--algo dpo --beta 0", "--beta"),
     ],
 )
-def test_a_mistake_is_named_and_leaves_nothing_behind(flags, named):
+def test_a_mistake_is_named_and_leaves_nothing_behind(flags, named, short_task):
     with pytest.raises(UserError, match=named):
         fit("--model tiny", flags)
     assert not Path("out").exists() or set(os.listdir("out")) <= {".lock"}
@@ -92,7 +92,7 @@ def test_the_saved_config_repeats_the_run():
     assert same_weights("out", "again")
 
 
-def test_every_recipe_takes_a_step_on_the_last_ones_model():
+def test_every_recipe_takes_a_step_on_the_last_ones_model(short_task):
     Path("dataset/gsm8k").mkdir(parents=True)
     for name, row in MINIMIND.items():
         write_rows(f"dataset/{name}.jsonl", [row] * 3)

@@ -228,6 +228,7 @@ def test_your_own_encoder_is_checked(result, cause):
         load(write_rows("a.jsonl", ROWS), **custom(result))
 
 
+@pytest.mark.slow
 def test_a_killed_builder_is_taken_over_and_two_ranks_build_once():
     Path("slow.py").write_text(
         "import os, time\n"

@@ -15,7 +15,6 @@ import torch
 import transformers
 from fake_server import serve
 from helpers import (
-    ROOT,
     SMOL,
     brief_model,
     fit,
@@ -23,6 +22,7 @@ from helpers import (
     hf_model,
     job,
     launch,
+    launch_all,
     metrics,
     nudge_,
     prepare,
@@ -327,16 +327,14 @@ def test_episodes_compile_once(compiling):
     assert all(line["updates"] and line["rollout_gap"] < 1e-4 for line in lines)
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_though_they_end_at_different_turns():
     model = brief_model()[1]  # of 9 rows in batches of 4, one rank has none at the third step
     runs = {algo: episodic(algo, model, "Uneven", 9) for algo in ("grpo", "ppo", "distill-on-policy")}
     more = "--lr 1e-4 --eval-data sums.jsonl --eval-samples 2 --keep-best pass@1"
     with serve("sglang", model) as server:
         two = runs | {"server": f"{runs['grpo']} {server.flags}"}
-        Path("runs.json").write_text(
-            json.dumps([words(flags, more, f"--out two/{name}") for name, flags in two.items()])
-        )
-        launch("runs.json", ranks=2, script=ROOT / "tests/all_algorithms.py")
+        launch_all(f"{flags} {more} --out two/{name}" for name, flags in two.items())
     assert len(server.loaded) == 3 and max(line["rollout_gap"] for line in metrics("two/server")[1:]) < 1e-4
     for name, flags in runs.items():
         fit(flags, more, f"--out one/{name}")

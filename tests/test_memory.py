@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, example, fit, hf_model, job, prepare, setup, write_rows
+from helpers import PATHS, ROOT, example, fit, hf_model, job, prepare, setup, write_rows
 from pytest import approx
 
 import train
@@ -80,7 +80,8 @@ def test_the_table_of_gpus_in_the_docs_is_the_estimates(bench):
 
 
 @pytest.mark.slow
-def test_sharding_lowers_the_measured_peak_as_estimated(bench, tmp_path):
+def test_sharding_lowers_the_measured_peak_as_estimated(bench, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", PATHS["PYTHONPATH"])
     shape = bench.SHAPE | dict(num_hidden_layers=4, vocab_size=8192)
     model = bench.random_model(tmp_path / "model", shape)
     whole, split = (bench.measure(model, 4, 2, f"--batch-size 4 {flag}") for flag in ("", "--shard"))

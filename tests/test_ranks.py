@@ -38,12 +38,6 @@ def test_two_ranks_equal_one_for_every_algorithm(fresh):
     assert Path("log.txt").read_text().count("step 1/3") == len(runs)  # from rank 0 alone
 
 
-def test_in_bf16_every_rank_rounds_its_weights_alike(fresh):
-    launch_all([job("grpo", fresh) + " --dtype bf16 --out out"])
-    for rank in (0, 1):
-        assert_close(load_file(f"out/rank-{rank}.safetensors"), weights("out"), atol=0, rtol=0)
-
-
 @pytest.mark.slow
 def test_a_run_saved_on_two_ranks_continues_with_the_same_batches_on_one_or_three(fresh):
     flags = f"{job('sft', fresh)} --steps 8 --save-every 4"  # resumes in mid-epoch, and goes on into the next

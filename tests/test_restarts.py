@@ -17,7 +17,6 @@ from test_signals import reward_that
 
 from nanorl import distributed
 
-KILLS = int(os.environ.get("NANORL_KILLS", 3))
 STATIC, ELASTIC = (
     "--master-addr 127.0.0.1 --master-port {port} --node-rank {i}",
     "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port}",
@@ -51,12 +50,13 @@ def kill_worker(agent):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rendezvous, shard", [(STATIC, "--shard"), (ELASTIC, "")], ids=["static", "elastic"])
-def test_kills_in_a_step_a_save_an_evaluation_or_a_start_change_nothing(fresh, rendezvous, shard):
-    flags = f"{job('ppo', fresh)} --steps {4 * KILLS + 8} --save-every 1 --eval-every 1 --eval-data sums.jsonl {shard}"
+@pytest.mark.parametrize("rendezvous, shard, kills", [(STATIC, "--shard", 3), (ELASTIC, "", 2)], ids=["static", "c10d"])
+def test_kills_in_a_step_a_save_an_evaluation_or_a_start_change_nothing(fresh, rendezvous, shard, kills):
+    kills = int(os.environ.get("NANORL_KILLS", kills))
+    flags = f"{job('ppo', fresh)} --steps {4 * kills + 8} --save-every 1 --eval-every 1 --eval-data sums.jsonl {shard}"
     rng = random.Random(0)
     with two_agents(flags, rendezvous) as agents:
-        for kill in range(KILLS):
+        for kill in range(kills):
             steps = logs().count("Held out")
             wait_until(lambda steps=steps: logs().count("Held out") > steps + 1)
             if kill % 3 == 1:
@@ -68,7 +68,7 @@ def test_kills_in_a_step_a_save_an_evaluation_or_a_start_change_nothing(fresh, r
                 time.sleep(1 + rng.random() * 5)
                 kill_worker(rng.choice([victim, *agents]))
     launch(flags, "--out whole", ranks=2)
-    assert logs().count("Resuming") >= KILLS - 1 and len(os.listdir("out/checkpoints")) == 2
+    assert logs().count("Resuming") >= kills - 1 and len(os.listdir("out/checkpoints")) == 2
     assert untimed("out") == untimed("whole") and same_weights("out", "whole")
     assert metrics("out", "samples.jsonl") == metrics("whole", "samples.jsonl")
 

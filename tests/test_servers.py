@@ -155,6 +155,7 @@ def test_the_key_reaches_the_server_and_nothing_else(fresh, monkeypatch, capsys)
     assert not any(b"sesame" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_two_ranks_share_one_push_and_its_failure(fresh):
     with serve("sglang", fresh) as server:
         launch(job("grpo", fresh, 9), server.flags, "--out out", ranks=2)

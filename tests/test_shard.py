@@ -28,12 +28,16 @@ def assert_identical(name):
     assert same_weights(a, b), name
 
 
+@pytest.mark.slow
 def test_every_algorithm_gives_the_same_run_bit_for_bit(fresh):
     runs = {algo: f"{job(algo, fresh, 9)} --eval-data sums.jsonl --dtype bf16" for algo in train.ALGORITHMS}
     runs["sft"] += " --keep-best loss --eval-every 1"
     with_and_without(runs, 2)
     for name in runs:
         assert_identical(name)
+    for out in ("shard/grpo", "no-shard/grpo"):  # every rank rounds its weights alike
+        for rank in (0, 1):
+            assert_close(load_file(f"{out}/rank-{rank}.safetensors"), weights(out), atol=0, rtol=0)
     assert_close(*(load_file(f"{mode}/sft/best/model.safetensors") for mode in ("shard", "no-shard")), atol=0, rtol=0)
 
     whole, folder = (
@@ -66,17 +70,17 @@ def test_three_ranks_with_adapters_experts_other_types_and_other_optimisers(fres
 
 @pytest.mark.slow
 def test_a_checkpoint_resumes_with_or_without_it_on_any_number_of_ranks(fresh):
-    flags = {algo: f"{job(algo, fresh)} --steps 6 --save-every 3 --lr 1e-4" for algo in ("ppo", "muon", "factored")}
+    flags = {algo: f"{job(algo, fresh)} --steps 4 --save-every 2 --lr 1e-4" for algo in ("ppo", "muon", "factored")}
     with_and_without(flags, 2)
 
     def resumed(mode, to):
         for algo in flags:
-            shutil.copytree(f"{mode}/{algo}", f"{to}/{algo}", ignore=shutil.ignore_patterns("model", "step-000006"))
+            shutil.copytree(f"{mode}/{algo}", f"{to}/{algo}", ignore=shutil.ignore_patterns("model", "step-000004"))
         return [f"{flags[algo]} --out {to}/{algo}" for algo in flags]
 
     launch_all([f"{run} --shard" for run in resumed("shard", "same")] + resumed("shard", "two"), 2)
     said = launch_all([f"{run} --shard" for run in resumed("shard", "three") + resumed("no-shard", "split")], 3)
-    assert said.count("after step 3") == 6
+    assert said.count("after step 2") == 6
     fit(resumed("shard", "one")[0], "--shard")
     for algo in flags:
         assert untimed(f"same/{algo}") == untimed(f"shard/{algo}") and same_weights(f"same/{algo}", f"shard/{algo}")

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import ROOT, VOWELS, fit, job, launch, metrics, same_weights, start, untimed, wait_until, words
+from helpers import PATHS, ROOT, VOWELS, fit, job, launch, metrics, same_weights, start, untimed, wait_until, words
 from safetensors.torch import load_file
 
 import train
@@ -183,7 +183,7 @@ def test_a_reward_may_use_alarms_and_terminate_its_own_processes(fresh, capfd):
 
 
 def start_on(output, *parts, **options):
-    command, env = [sys.executable, *words(ROOT / "train.py", *parts)], os.environ | {"PYTHONPATH": str(ROOT)}
+    command, env = [sys.executable, *words(ROOT / "train.py", *parts)], os.environ | PATHS
     return subprocess.Popen(command, stdout=output, stderr=output, env=env, **options)
 
 

@@ -39,6 +39,10 @@ RUNS = [  # ranks, tokens in a prompt and in an answer, flags
     (1, 100, f"--algo grpo {SAMPLING}"),
     (1, 100, f"--algo ppo {SAMPLING}"),
 ]
+# A child starts with its parent's peak, so a small process stands between. It prints KiB.
+PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def qwen(width, layers, heads, key_heads, inner, tied):
@@ -62,14 +66,13 @@ def write_rows(folder, length):
 def measure(model, ranks, length, flags):
     """The dry run's estimate and the largest rank's peak, in GiB, and the seconds of a step after the first."""
     with tempfile.TemporaryDirectory() as folder:
-        launcher = f"{sys.executable} -m torch.distributed.run --standalone --nproc-per-node {ranks} -m nanorl.train"
-        command = f"{launcher} --model {model} {write_rows(folder, length)} --steps 3 {flags} --out {folder}/out"
-        said = subprocess.run([*command.split(), "--dry-run"], capture_output=True, text=True, check=True).stdout
-        process = subprocess.Popen(command.split(), stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
+        job = f"-m nanorl.train --model {model} {write_rows(folder, length)} --steps 3 {flags} --out {folder}/out"
+        dry_run = [sys.executable, *job.split(), "--dry-run"]
+        said = subprocess.check_output(dry_run, text=True, env=os.environ | {"WORLD_SIZE": str(ranks)})
+        run = [sys.executable, *f"-m torch.distributed.run --standalone --nproc-per-node {ranks} {job}".split()]
+        peak = int(subprocess.check_output([sys.executable, "-c", PEAK, *run]))
         seconds = median(line["seconds"] for line in read_log(Path(folder, "out/metrics.jsonl"))[1:])
-        return float(re.search(r"Estimated .*: (\S+) GiB", said)[1]), usage.ru_maxrss / 2**20, seconds
+        return float(re.search(r"Estimated .*: (\S+) GiB", said)[1]), peak / 2**20, seconds
 
 
 def on_gpus(shape, ranks, flags):
