@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from nanorl.terminal import hidden_url, waiting_for
 
 KEY_VARIABLES = {"sglang": "SGLANG_ADMIN_API_KEY", "vllm": "VLLM_API_KEY"}
 TRIES = 3
-certificates = cache(httpx.create_ssl_context)  # else each request loads them anew
+certificates = cache(partial(httpx.create_ssl_context, trust_env=False))  # else each request loads them anew
 
 
 def call(cfg: Config, path: str, body: dict | None = None, timeout: float | None = None) -> httpx.Response:
@@ -40,9 +40,7 @@ def call(cfg: Config, path: str, body: dict | None = None, timeout: float | None
         time.sleep(attempt / 2)
         try:
             with waiting_for(f"the answer of {hidden_url(url)}"):
-                return httpx.request(
-                    "GET" if body is None else "POST", url, verify=certificates(trust_env=False), **options
-                )
+                return httpx.request("GET" if body is None else "POST", url, verify=certificates(), **options)
         except httpx.TimeoutException:
             raise UserError(f"{hidden_url(url)} timed out; see --rollout-timeout") from None
         except httpx.HTTPError as error:

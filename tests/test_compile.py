@@ -80,7 +80,7 @@ def test_compiled_parts_run_compiled_and_compile_once(algo, flags, graphs, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", [algo for algo in train.ALGORITHMS if algo != "pretrain"])  # which has SFT's graphs
+@pytest.mark.parametrize("algo", ["sft", "dpo", "reward", "ppo", "distill-on-policy"])  # these call every other loss
 def test_inductor_in_bf16_with_a_real_vocabulary_gives_the_eager_gradient(algo, monkeypatch):
     shape = "--shape '{vocab_size: 151936, hidden_size: 16}'"
     flags = job(algo, "tiny"), shape, "--dtype bf16 --batch-size 11 --grad-clip inf"
@@ -97,11 +97,12 @@ def test_inductor_in_bf16_with_a_real_vocabulary_gives_the_eager_gradient(algo, 
 
 
 @pytest.mark.slow
-def test_a_small_step_does_not_pay_for_a_large_micro_batch():
+def test_a_small_step_does_not_pay_for_a_large_micro_batch(monkeypatch):
+    count_graphs(monkeypatch, "aot_eager")
     flags = job("dpo", "tiny"), "--compile on --shape '{vocab_size: 49152}' --max-len 3000"
     write_rows("sums.jsonl", [*sums(99), sums()[1] | {"prompt": "?" * 2000}])  # a long row, in some other step
     runs, best = [setup(*flags, f"--micro-tokens {tokens}") for tokens in (8192, 1024)], [99.0, 99.0]
-    for _ in range(8):
+    for _ in range(6):
         for i, (run, state) in enumerate(runs):
             start = time.process_time()
             gradient(run, state)

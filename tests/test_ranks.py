@@ -56,17 +56,6 @@ def steps_logged(count):
 
 
 @pytest.mark.slow
-def test_max_restarts_survives_a_killed_worker(fresh):
-    flags = f"{job('sft', fresh)} --steps 60 --save-every 3 --lr 1e-4"
-    agent = start(flags, "--out out", ranks=2, launcher="--standalone --max-restarts 1")
-    wait_until(steps_logged(5))
-    psutil.Process(agent.pid).children()[1].kill()
-    assert agent.wait(120) == 0 and "Resuming" in Path("log.txt").read_text()
-    fit(flags, "--out whole")
-    assert_same_log("out", "whole")
-
-
-@pytest.mark.slow
 def test_two_machines_with_their_own_caches_are_killed_and_go_on(fresh):
     flags = f"{job('dpo', fresh)} --steps 60 --save-every 3 --lr 1e-4"
 

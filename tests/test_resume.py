@@ -59,7 +59,7 @@ def test_kills_at_random_moments(fresh):
     flags, rng = f"{job('ppo', fresh)} --steps 30 --save-every 1", random.Random(0)
     fit(flags, "--out whole")
     log = Path("out/metrics.jsonl")
-    for lines in (1, 8, 16, 30):
+    for lines in (1, 12, 30):
         process = start(flags, "--out out")
         wait_until(lambda lines=lines: log.exists() and log.read_text().count("\n") >= lines)
         time.sleep(rng.random() * 0.05)

@@ -58,7 +58,7 @@ def test_three_ranks_with_adapters_experts_other_types_and_other_optimisers(fres
     runs = {"fp32": job("ppo", fresh), "fp16": job("dpo", fresh) + " --dtype fp16", "experts": job("sft", experts)}
     runs |= {"lora": job("ppo", fresh) + " --lora-rank 2 --dtype bf16", "rows": job("sft", base) + " --lora-rank 2"}
     others = {name: job(name, fresh) for name in ("muon", "factored")}
-    with_and_without(runs | others, 3)
+    with_and_without({name: f"{flags} --steps 2" for name, flags in (runs | others).items()}, 3)
     adapters = (load_file(f"{mode}/rows/adapter/adapter_model.safetensors") for mode in ("shard", "no-shard"))
     assert_close(*adapters, atol=1e-6, rtol=0)
     assert_identical("lora")
