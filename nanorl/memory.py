@@ -16,7 +16,10 @@ from nanorl.run import Run, has_reference, to_train
 from nanorl.trees import tensors_of
 
 GIB = 2**30
-OVERHEAD = {"cpu": 0.5 * GIB, "cuda": 2 * GIB}  # Python and torch; CUDA's context and NCCL's buffers
+OVERHEAD = {
+    "cpu": (0.8 if torch.version.cuda else 0.5) * GIB,  # Python and torch, whose CUDA build loads more libraries
+    "cuda": 2 * GIB,  # CUDA's context and NCCL's buffers
+}
 
 
 def shapes_only(config: dict) -> Params:
