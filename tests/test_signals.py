@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -128,14 +129,17 @@ def test_only_whole_steps_are_saved(fresh, trouble, call, kept, monkeypatch):
     flags, calls, real = job("ppo", fresh) + " --steps 4 --max-drift inf", itertools.count(), train.gradient_
     monkeypatch.setattr("nanorl.checkpoint.KEEP", 9)
     fit(flags, "--out whole --save-every 1")
+    saving = threading.Event()
 
     def gradient_(*args):
         means = real(*args)
         if next(calls) == call:
             trouble()
+            assert call == 0 or saving.wait(30)  # or this short step might end before the saving thread wakes
         return means
 
     def slow_sync(path):
+        saving.set()
         time.sleep(0.03)  # an update that did not wait for the save would get in first
 
     monkeypatch.setattr(train, "gradient_", gradient_)
