@@ -1,0 +1,85 @@
+# Written by nanorl. To repeat the run, give this file to --config.
+algo: moving-reference
+model: tiny
+model_impl: auto
+base: null
+shape:
+  hidden_size: 8
+  intermediate_size: 8
+  num_hidden_layers: 1
+  num_attention_heads: 2
+tokenizer: null
+save_every: 2
+eval_every: 0
+eval_samples: 0
+keep_best: null
+wandb: null
+data:
+- sums.jsonl
+data_weights: []
+eval_data:
+- sums.jsonl
+eval_share: 0.0
+columns: null
+chat_template: null
+template_args: null
+system: null
+special_tokens: false
+max_len: 1024
+tokenize_fn: null
+cache_dir: ~/.cache/nanorl
+cache_tag: null
+steps: 4
+epochs: null
+batch_size: 4
+lr: 0.001
+lr_floor: 0.1
+warmup: 0
+weight_decay: 0.0
+grad_clip: 1.0
+seed: 0
+lora_rank: 0
+lora_targets:
+- q_proj
+- k_proj
+- v_proj
+- o_proj
+- gate_proj
+- up_proj
+- down_proj
+beta: 0.1
+loss: grpo
+clip_low: 0.8
+clip_high: 1.2
+cispo_cap: 5.0
+sampler_cap: 2.0
+teacher: null
+alpha: 0.5
+kd_temperature: 1.5
+balance: 0.0005
+reward:
+- reward.py:checksum
+reward_clip: 3.0
+reward_workers: null
+env: null
+max_turns: 8
+group_size: 4
+max_new_tokens: 4
+temperature: 0.8
+top_k: 0
+top_p: 1.0
+passes: 1
+minibatches: 1
+max_drift: null
+critic_lr: null
+rollout: torch
+rollout_url: null
+rollout_timeout: 600.0
+max_gap: 0.1
+dtype: auto
+micro_tokens: null
+decode_rows: 256
+recompute: false
+compile: auto
+shard: true
+reference_rate: 0.01
