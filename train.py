@@ -344,6 +344,5 @@ def cli(*defaults: str) -> None:
     runtime.run_main(main, *defaults)
 
 
-__getattr__ = runtime.old_names(globals())  # for programs that import an earlier release's names from here
 if __name__ == "__main__":
     cli()

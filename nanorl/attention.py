@@ -33,7 +33,7 @@ def sees(segments: Tensor, parents: Tensor, query: Tensor, key: Tensor) -> Tenso
 
 def packed_attention(arch: Arch, compute: Compute, batch: Batch) -> Attention:
     """The attention of one batch, worked out once for all layers."""
-    return (_by_tiles if _suits_flex(arch, compute) else _by_windows)(compute, batch)
+    return (_by_tiles if _suits_flex(arch, compute) else _by_spans)(compute, batch)
 
 
 def _suits_flex(arch: Arch, compute: Compute) -> bool:
@@ -95,7 +95,7 @@ def _flex(lists: list, segments: Tensor, parents: Tensor, q: Tensor, k: Tensor, 
 
 
 @dataclass(frozen=True)
-class _Window:
+class Span:
     """Neighbouring segments that share one call. Their keys are their own tokens, after any parent from outside."""
 
     queries: int
@@ -103,7 +103,7 @@ class _Window:
     mask: Tensor | None  # [queries,K], 0 or -inf; None where attention is simply causal
 
 
-def _by_windows(compute: Compute, batch: Batch) -> Attention:
+def _by_spans(compute: Compute, batch: Batch) -> Attention:
     """Short segments share a window of up to TILE tokens, and a longer one has its own.
 
     A GPU gets fewer, wider windows, since there a call costs more than the masked work. The host waits once, here.
@@ -121,11 +121,11 @@ def _by_windows(compute: Compute, batch: Batch) -> Attention:
         if segments[start] != segments[stop - 1] or len(own) < min(len(parent), _LONGEST_MASK):
             seen = sees(batch.segments, batch.parents, keys[len(parent) :, None], keys)
             mask = torch.where(seen, 0, -torch.inf).to(compute.dtype)
-        windows.append(_Window(len(own), keys, mask))
-    return partial(_attend_in_windows, windows, torch.cat([window.keys for window in windows]))
+        windows.append(Span(len(own), keys, mask))
+    return partial(attend_in_spans, windows, torch.cat([window.keys for window in windows]))
 
 
-def _attend_in_windows(windows: list[_Window], keys: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def attend_in_spans(windows: list[Span], keys: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if q.is_cuda:  # where only some kernels let query heads share a key
         k, v = (repeat(x, "t h e -> t (h g) e", g=q.shape[1] // x.shape[1]) for x in (k, v))
     qs = q.split([window.queries for window in windows])

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanorl.config import Config
+from nanorl.errors import require
 from nanorl.io.files import publish
-from nanorl.io.terminal import blame, require, run_main
+from nanorl.io.terminal import blame, run_main
 from nanorl.runtime.flags import join_repeats, parse_flags
 from nanorl.text.columns import with_columns
 from nanorl.text.formats import read_rows

@@ -1,10 +1,10 @@
 """Every setting, as plain dataclasses. Each field is a flag of train.py, and its docstring is that flag's help."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """What to train, and where it goes."""
 
@@ -14,9 +14,9 @@ class Job:
     """A YAML file whose keys are the names of these flags."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hub NAME or NAME@REVISION; the folder of a model, run, checkpoint or adapter; or `tiny`, a fresh model."""
-    model_impl: Literal["auto", "nanorl", "transformers"] = field(default="auto", kw_only=True)
+    model_impl: Literal["auto", "nanorl", "transformers"] = "auto"
     """Whose code runs the models. auto is nanorl's for the families that it builds, and else transformers'."""
-    base: str | None = field(default=None, kw_only=True)
+    base: str | None = None
     """If --model is an adapter, its base, in place of the one that it names."""
     shape: dict | None = None
     """Train a fresh model with these config.json values, such as '{hidden_size: 256, num_experts: 4}'."""
@@ -28,9 +28,9 @@ class Job:
     """Steps between checkpoints, or 15 minutes if that is sooner. 0 saves only when the run ends or stops."""
     eval_every: int = 0
     """Steps between evaluations. There is always one before the first step and one after the last."""
-    eval_samples: int = field(default=0, kw_only=True)
+    eval_samples: int = 0
     """Also sample this many answers to each held-out prompt, and log pass@k."""
-    keep_best: str | None = field(default=None, kw_only=True)
+    keep_best: str | None = None
     """Keep OUT/best, the model with the best value of a metric, such as max:eval/accuracy or min:eval/loss."""
     wandb: str | None = None
     """Also log to this Weights & Biases project."""
@@ -38,27 +38,27 @@ class Job:
     """Show what would be trained and the memory that it needs, and stop."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Data:
     """Without --data, the built-in task is used."""
 
     data: tuple[str, ...] = ()
     """JSONL, Parquet, CSV, TSV or text files, folders of them, or data sets of the Hub as OWNER/NAME:CONFIG:SPLIT."""
-    data_weights: tuple[float, ...] = field(default=(), kw_only=True)
+    data_weights: tuple[float, ...] = ()
     """One for each --data: its share of the examples. By default, the shares follow the sources' sizes."""
     eval_data: tuple[str, ...] = ()
     """Held-out files or data sets."""
-    eval_share: float = field(default=0.0, kw_only=True)
+    eval_share: float = 0.0
     """Without --eval-data, hold out this share at the end of each file."""
-    columns: dict | None = field(default=None, kw_only=True)
+    columns: dict | None = None
     """Maps nanorl's keys to a row's own, such as '{question: problem, answer: reward_model.ground_truth}'."""
-    chat_template: str | None = field(default=None, kw_only=True)
+    chat_template: str | None = None
     """A Jinja file in place of the model's template. The export carries it."""
-    template_args: dict | None = field(default=None, kw_only=True)
+    template_args: dict | None = None
     """Arguments for the chat template, such as '{enable_thinking: false}'. A row's chat_template_kwargs win."""
-    system: str | None = field(default=None, kw_only=True)
+    system: str | None = None
     """The system message of rows that have none."""
-    special_tokens: bool = field(default=False, kw_only=True)
+    special_tokens: bool = False
     """Encode text such as <|im_end|> in the data as the special token. By default it stays text."""
     max_len: int = 1024
     """The longest sample, in tokens. Where replies are sampled, the longest context that one may start from."""
@@ -70,7 +70,7 @@ class Data:
     """With the same tag and path, reuse the encoded data whatever has changed."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Training:
     """The optimiser, AdamW, and its cosine schedule."""
 
@@ -82,7 +82,7 @@ class Training:
     """Samples, pairs or prompts a step, over all ranks."""
     lr: float = 2e-5
     """The peak learning rate. The default is ten times larger with LoRA, and 1e-3 for a fresh model."""
-    lr_floor: float = field(default=0.1, kw_only=True)
+    lr_floor: float = 0.1
     """The share of --lr at which the cosine ends. 1 keeps the learning rate constant."""
     warmup: int = 0
     """Steps over which the learning rate rises linearly."""
@@ -96,7 +96,7 @@ class Training:
     """The projections that get an adapter. Where transformers runs the model, the default is all its linear layers."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Losses:
     """The weights and bounds in the formulas."""
 
@@ -110,7 +110,7 @@ class Losses:
     """Its upper bound."""
     cispo_cap: float = 5.0
     """`--loss cispo` caps the ratio at this."""
-    sampler_cap: float = field(default=2.0, kw_only=True)
+    sampler_cap: float = 2.0
     """RL weights a token by its probability in the trainer over that in the sampler, up to this. 0 is off."""
     teacher: str | None = None
     """Distillation's teacher: a Hub id or a folder."""
@@ -122,19 +122,19 @@ class Losses:
     """The weight of a mixture of experts' balance term."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rollouts:
     """Sampling replies and learning from them."""
 
     reward: tuple[str, ...] = ()
     """Any of: task, number, math, style, a reward model's folder, FILE.py:fn. They add up."""
-    reward_clip: float = field(default=3.0, kw_only=True)
+    reward_clip: float = 3.0
     """A reward model's scores are clamped to ± this. 0 is off."""
-    reward_workers: int | None = field(default=None, kw_only=True)
+    reward_workers: int | None = None
     """How many calls of a reward or an environment run at once. By default 1, or 32 for `async def`."""
-    env: str | None = field(default=None, kw_only=True)
+    env: str | None = None
     """FILE.py:make, where make(row) has step(reply) -> (next messages, reward, done), and may have reset(seed)."""
-    max_turns: int = field(default=8, kw_only=True)
+    max_turns: int = 8
     """The most turns that the model takes in an episode."""
     group_size: int = 6
     """Replies to each prompt."""
@@ -163,7 +163,7 @@ class Rollouts:
     """Stop when the server's log-probs are this far from the trainer's, on average."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Hardware:
     """Speed and memory. Apart from rounding, these leave the result as it is."""
 
@@ -177,10 +177,10 @@ class Hardware:
     """Save memory by running each block again in the backward pass."""
     compile: Literal["auto", "on", "off"] = "auto"
     """torch.compile. auto compiles on CUDA, and goes on uncompiled if that fails. on stops the run instead."""
-    shard: bool = field(default=False, kw_only=True)
+    shard: bool = False
     """Save memory by splitting the master weights and the optimiser's state over the ranks."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config(Hardware, Rollouts, Losses, Training, Data, Job):
     """All settings, flat. The groups above are the sections of --help."""

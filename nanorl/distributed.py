@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 BUCKET = 2**28  # numbers in one collective: 1 GiB
-_IN_COLLECTIVE = Lock()  # held while this rank waits for the others, so that the runtime can report a long wait
+IN_COLLECTIVE = Lock()  # held while this rank waits for the others, so that the runtime can report a long wait
 
 
 def rank() -> int:
@@ -23,7 +23,7 @@ def gather(value: object) -> list:
     """Every rank's `value`, in the order of the ranks."""
     values = [value] * world_size()
     if world_size() > 1:
-        with _IN_COLLECTIVE:
+        with IN_COLLECTIVE:
             dist.all_gather_object(values, value)
     return values
 
@@ -42,5 +42,5 @@ def all_reduce_(flat: Tensor) -> None:
     """Sum a flat tensor over the ranks."""
     if world_size() > 1:
         for bucket in flat.split(BUCKET):
-            with _IN_COLLECTIVE:
+            with IN_COLLECTIVE:
                 dist.all_reduce(bucket)

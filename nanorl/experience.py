@@ -39,7 +39,7 @@ class Episode:
 Episodes = list[list[Episode]]  # G for each of this rank's P prompts
 
 
-def _with_reply(episode: Episode, reply: Reply) -> Episode:
+def with_reply(episode: Episode, reply: Reply) -> Episode:
     if reply.left_out:
         return replace(episode, labels=[IGNORE] * len(episode.ids), logprobs=[], left_out=reply.left_out)
     longer = replace(episode, ids=episode.ids + reply.ids, labels=episode.labels + reply.ids, turns=episode.turns + 1)
@@ -69,7 +69,7 @@ def sample_episodes(run: Run, params: Params, examples: list[Example], step: int
             draws = {p: streams[p].randint(2**24, size=(group, limit)) for p in {i // group for i in playing}}
             uniform = torch.from_numpy(np.array([draws[i // group][i % group] / 2**24 for i in playing], np.float32))
             replies = generate([np.array(episodes[i].ids) for i in playing[::alike]], uniform.view(-1, alike, limit))
-            turns = {i: _with_reply(episodes[i], reply) for i, reply in zip(playing, chain(*replies))}
+            turns = {i: with_reply(episodes[i], reply) for i, reply in zip(playing, chain(*replies))}
             episodes |= respond(turns)
             playing = [i for i in turns if len(episodes[i].ids) > len(turns[i].ids)]
             if not playing and not waiting:

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from nanorl.attention import Attention, packed_attention
 from nanorl.compute import Compute, jit, mark_dynamic, with_fallback
 from nanorl.losses import IGNORE, entropy, shifted_ce
-from nanorl.model import EMBEDDING, Model, Params, _unembed, after_attention, head, layers, qkv, rms_norm, rope_table
+from nanorl.model import EMBEDDING, Model, Params, after_attention, head, layers, qkv, rms_norm, rope_table, unembed
 from nanorl.packing import Batch, unpadded
 from nanorl.sampling import apply_temperature
 
@@ -36,10 +36,10 @@ def transformer(
     Training, prefill and decoding differ only in each layer's attention.
     """
     x = F.embedding(ids, model.params[EMBEDDING]).to(compute.dtype)
-    return _blocks(model, compute, x, positions, real, attentions)
+    return blocks(model, compute, x, positions, real, attentions)
 
 
-def _blocks(model: Model, compute: Compute, x: Tensor, positions: Tensor, real: Tensor, attentions: Iterable) -> tuple:
+def blocks(model: Model, compute: Compute, x: Tensor, positions: Tensor, real: Tensor, attentions: Iterable) -> tuple:
     """`transformer` after the embedding. [T,D] -> [T,D]"""
 
     def block(p: Params, x: Tensor, rope: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
@@ -139,7 +139,7 @@ def over_chunks(f: Callable, batch: Batch, hidden: Tensor, head: Tensor, *fixed:
 
 def logits_of(hidden: Tensor, head: Tensor) -> Tensor:
     """[n,D] -> [1,n+1,V]. With `labels_of`, n scattered tokens become one sequence, in which t predicts t+1."""
-    logits = _unembed(F.pad(hidden, (0, 0, 0, 1)), head)
+    logits = unembed(F.pad(hidden, (0, 0, 0, 1)), head)
     if logits.is_cpu and logits.requires_grad and not torch.compiler.is_compiling():
         logits.register_hook(partial(F.hardshrink, lambd=1e-30))  # denormal gradients make some CPUs ten times slower
     return logits[None]
@@ -171,5 +171,4 @@ def sampled_logprobs(out: Outputs, batch: Batch, vocab: int, temperature: float)
 
 def scores(out: Outputs) -> Tensor:
     """A reward model's or a critic's score at each trained token, in fp32. [N]"""
-    values = out["hidden"].float() @ out["head"][0].float()
-    return values.where(out["real"], 0.0) if "real" in out else values
+    return (out["hidden"].float() @ out["head"][0].float()).where(out["real"], 0.0)

@@ -14,11 +14,12 @@ from nanorl.compute import Compute
 from nanorl.config import Config
 from nanorl.envs.episodes import can_reset
 from nanorl.envs.rewards import load_rewards
+from nanorl.errors import require
 from nanorl.io.files import load_function
-from nanorl.io.terminal import blame, printable, require, run_main, say
-from nanorl.kv_cache import _Session
+from nanorl.io.terminal import blame, printable, run_main, say
+from nanorl.kv_cache import Session
 from nanorl.model import Model
-from nanorl.rollout import Sampler, _schedule
+from nanorl.rollout import Sampler, schedule
 from nanorl.runtime.checks import check_values
 from nanorl.runtime.evaluate import answer_questions
 from nanorl.runtime.flags import given_flags
@@ -85,7 +86,7 @@ def stream_reply(model: Model, tokenizer: Tokenizer, compute: Compute, flags: Fl
     generator = torch.Generator().manual_seed(flags.seed + len(messages))
     uniform = torch.rand(1, 1, flags.max_new_tokens, generator=generator)
     prompt, stream, text = chat_ids(tokenizer, messages, generate=True), DecodeStream(skip_special_tokens=False), ""
-    for ((sequence,),) in _schedule(model, compute, sampler, [prompt], uniform, _Session({})):  # once for each token
+    for ((sequence,),) in schedule(model, compute, sampler, [prompt], uniform, Session({})):  # once for each token
         if (token := int(sequence.ids[-1])) in sampler.stops:
             break
         text += (piece := stream.step(tokenizer.backend, token) or "")
@@ -114,7 +115,7 @@ def main(args: list[str]) -> None:
         if tokenizer.note:
             say(tokenizer.note)
     if data:
-        rewards, questions = load_rewards(cfg, compute, {}, {}, None), open_questions(data, tokenizer, cfg, env)
+        rewards, questions = load_rewards(cfg, compute, {}, {}, {}), open_questions(data, tokenizer, cfg, env)
         no_training: dict = dict(algo=None, sampler=None, steps=0)
         run = FullRun(cfg=cfg, arch=model.arch, compute=compute, source=source, rewards=rewards, env=env, **no_training)
         metrics, records = answer_questions(run, model.params, questions, greedy=cfg.eval_samples > 0)

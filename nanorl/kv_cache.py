@@ -24,7 +24,7 @@ _LONGEST_READ = 512  # the most tokens that a slot reads in one pass, which boun
 
 
 @dataclass
-class _Cache:
+class KVCache:
     kv: list[Tensor]  # [2,B,H,S,E] each layer's keys and values
     ids: np.ndarray  # [B,S] the tokens that they belong to, and then -1
     x: Tensor  # [B,D] a decoding step's input, and then its output. A CUDA graph needs tensors that never move
@@ -35,7 +35,7 @@ class _Cache:
 
 
 @dataclass
-class _Session:
+class Session:
     """Calls of the sampler between which the weights do not change, such as the turns of a step's episodes."""
 
     lasting: dict  # holds the cache for the whole run, if CUDA graphs point into it
@@ -44,7 +44,7 @@ class _Session:
 
 
 @contextmanager
-def _open_cache(model: Model, compute: Compute, session: _Session, rows: int, size: int, graphs: bool) -> Iterator:
+def open_cache(model: Model, compute: Compute, session: Session, rows: int, size: int, graphs: bool) -> Iterator:
     """A cache for `rows` replies of `size` tokens. After an error it is dropped, since a slot may be half written."""
     home = session.lasting if graphs else session.passing
     key = tuple(tensor.data_ptr() for layer in layers(model.params) for tensor in layer.values())  # graphs read these
@@ -63,7 +63,7 @@ def _open_cache(model: Model, compute: Compute, session: _Session, rows: int, si
     home[key] = cache
 
 
-def _larger(old: _Cache | None, model: Model, compute: Compute, rows: int, size: int, version: object) -> _Cache:
+def _larger(old: KVCache | None, model: Model, compute: Compute, rows: int, size: int, version: object) -> KVCache:
     """A new cache of at least this shape, with the contents of the `old` one."""
     (had_rows, had_size), network = old.ids.shape if old else (0, 0), model.arch.network
     rows, size, width = max(rows, had_rows), max(size, had_size), 2 * len(model.arch.frequencies)
@@ -75,41 +75,41 @@ def _larger(old: _Cache | None, model: Model, compute: Compute, rows: int, size:
         ids[:had_rows, :had_size], version = old.ids, old.version
         for layer, before in zip(kv, old.kv):
             layer[:, :had_rows, :, :had_size] = before
-    return _Cache(kv, ids, zeros(rows, model.params[EMBEDDING].shape[1]), zeros(rows, dtype=torch.long), version)
+    return KVCache(kv, ids, zeros(rows, model.params[EMBEDDING].shape[1]), zeros(rows, dtype=torch.long), version)
 
 
-def _on_device(compute: Compute, *arrays: Any) -> list[Tensor]:
+def on_device(compute: Compute, *arrays: Any) -> list[Tensor]:
     return [torch.as_tensor(array).to(compute.layout.device, non_blocking=True) for array in arrays]
 
 
-def _copy_slots_(compute: Compute, cache: _Cache, sources: dict[int, int]) -> None:
+def copy_slots_(compute: Compute, cache: KVCache, sources: dict[int, int]) -> None:
     """Give each slot the contents that its source had. The copies are simultaneous, so two slots can swap."""
     if moves := [(slot, source) for slot, source in sources.items() if slot != source]:
         slots, origins = np.array(moves).T
         cache.ids[slots], used = cache.ids[origins], (cache.ids[origins] >= 0).sum(1).max()
-        slots, origins = _on_device(compute, slots, origins)
+        slots, origins = on_device(compute, slots, origins)
         for layer in cache.kv:
             layer[:, slots, :, :used] = layer[:, origins, :, :used]
 
 
-def _load_(model: Model, compute: Compute, cache: _Cache, prompts: dict[int, np.ndarray]) -> None:
+def load_prompts_(model: Model, compute: Compute, cache: KVCache, prompts: dict[int, np.ndarray]) -> None:
     """Put a prompt into each of these slots, less its last token, which the first decoding step reads."""
     firsts: dict[bytes, int] = {}  # equal prompts are read once, in the first of their slots
     twins = {slot: firsts.setdefault(ids.tobytes(), slot) for slot, ids in prompts.items()}
     wanted = {slot: prompts[slot][:-1] for slot in firsts.values()}
     # How many of a prompt's first tokens each slot holds, [B]. The -2 matches nothing, so there is a first mismatch.
     held = {slot: (cache.ids[:, : len(ids) + 1] != np.append(ids, -2)).argmax(1) for slot, ids in wanted.items()}
-    _copy_slots_(compute, cache, {slot: int(n.argmax()) for slot, n in held.items() if n.max() > n[slot]})
+    copy_slots_(compute, cache, {slot: int(n.argmax()) for slot, n in held.items() if n.max() > n[slot]})
     for slot, ids in wanted.items():
         cache.ids[slot, : len(ids)], cache.ids[slot, len(ids) :] = ids, -1
     unread = [(slot, held[slot].max(), len(ids)) for slot, ids in wanted.items()]
     while unread := [(slot, start, end) for slot, start, end in unread if start < end]:
         count = _read_(model, compute, cache, *np.array(unread).T)
         unread = [(slot, start + count, end) for slot, start, end in unread]
-    _copy_slots_(compute, cache, twins)
+    copy_slots_(compute, cache, twins)
 
 
-def _read_(model: Model, compute: Compute, cache: _Cache, slots: Any, starts: Any, ends: Any) -> int:
+def _read_(model: Model, compute: Compute, cache: KVCache, slots: Any, starts: Any, ends: Any) -> int:
     """Prefill: compute the keys and values of up to Q more tokens in each of R slots, and return Q. [R] each
 
     The tokens go through the model on one axis. Only attention lays them on a grid [R,Q], which has padding.
@@ -118,12 +118,12 @@ def _read_(model: Model, compute: Compute, cache: _Cache, slots: Any, starts: An
     grid = starts[:, None] + np.arange(count)
     real = grid < ends[:, None]
     owners, at, span = slots[real.nonzero()[0]], grid[real], int(grid.max()) + 1
-    ids, owners, at, slots, grid = _on_device(compute, cache.ids[owners, at], owners, at, slots, grid)
-    to_grid, from_grid = _on_device(compute, real.cumsum() - 1, np.flatnonzero(real))
-    mask = _causal_mask(compute, cache, grid, span)
+    ids, owners, at, slots, grid = on_device(compute, cache.ids[owners, at], owners, at, slots, grid)
+    to_grid, from_grid = on_device(compute, real.cumsum() - 1, np.flatnonzero(real))
+    mask = causal_mask(compute, cache, grid, span)
 
     def attention(layer: Tensor, q: Tensor, *rest: Any) -> Tensor:
-        return _attend_(layer, slots, (owners, at), mask, q[to_grid], *rest)[from_grid]
+        return attend_(layer, slots, (owners, at), mask, q[to_grid], *rest)[from_grid]
 
     attentions = [partial(attention, layer) for layer in cache.kv]
     if network := model.arch.network:
@@ -133,13 +133,13 @@ def _read_(model: Model, compute: Compute, cache: _Cache, slots: Any, starts: An
     return count
 
 
-def _causal_mask(compute: Compute, cache: _Cache, positions: Tensor, span: int) -> Tensor:
+def causal_mask(compute: Compute, cache: KVCache, positions: Tensor, span: int) -> Tensor:
     """0 for a slot's tokens up to each query's position, and -inf for the rest of `span`. [R,Q] -> [R,1,Q,span]"""
     later = torch.arange(min(span, cache.ids.shape[1]), device=positions.device) > positions[:, None, :, None]
     return torch.zeros_like(later, dtype=compute.dtype).masked_fill_(later, -torch.inf)
 
 
-def _attend_(kv: Tensor, slots: Any, to: tuple, mask: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Any:
+def attend_(kv: Tensor, slots: Any, to: tuple, mask: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Any:
     """Write k and v `to` their places in one layer's cache, and attend to R `slots` with Q queries each.
 
     [R·Q,H,E] -> [R·Q,H·E]. The g query heads that share a key head act as its queries, so the cache is read only once.

@@ -32,7 +32,7 @@ class Network:
     forward: Callable  # (model, compute, batch) -> [N,D], at the batch's trained tokens
     step: Callable  # (model, compute, ids, positions, attentions) -> [T,D]. Each of `attentions` has a layer's KV cache
     kv_shapes: list[tuple[int, int]]  # for each of those layers, the number of key heads and their width
-    _decode: Callable | None = None  # replaces the sampler's scheduler, for a model whose state is not keys and values
+    decode: Callable | None = None  # replaces the sampler's scheduler, for a model whose state is not keys and values
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def head(params: Params) -> Tensor:
     return weight
 
 
-def _unembed(hidden: Tensor, head: Tensor) -> Tensor:
+def unembed(hidden: Tensor, head: Tensor) -> Tensor:
     """The logits. [T,D], [V,D] -> [T,V]. A model that caps them, as Gemma does, has the cap in an extra column."""
     if hidden.shape[1] > head.shape[1]:
         return hidden[:, -1:] * project(hidden[:, :-1], head).tanh()

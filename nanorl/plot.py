@@ -6,7 +6,8 @@ from pathlib import Path
 
 import tyro
 
-from nanorl.io.terminal import blame, import_extra, require, run_main
+from nanorl.errors import require
+from nanorl.io.terminal import blame, import_extra, run_main
 from nanorl.runtime.flags import parse_flags
 from nanorl.runtime.report import read_log
 
@@ -24,13 +25,9 @@ class Flags:
     """Keys of metrics.jsonl."""
 
 
-def read_metrics(run: Path) -> list[dict]:
-    return read_log(run / "metrics.jsonl")
-
-
 def main(args: list[str]) -> None:
     flags = parse_flags(Flags, args)
-    runs = {run: read_metrics(run) for run in flags.runs}
+    runs = {run: read_log(run / "metrics.jsonl") for run in flags.runs}
     logged = {key.removeprefix("eval/") for lines in runs.values() for line in lines for key in line}
     rewarded = any("reward" in line for lines in runs.values() for line in lines)
     names = [name for name in flags.curves if name in logged and (name != "reward" or rewarded)]

@@ -1,6 +1,6 @@
 """Generation in torch, with continuous batching: when a reply ends, its slot in the KV cache goes to the next prompt.
 
-`_schedule` is the loop. B is the number of replies being decoded, and T the most new tokens in one.
+`schedule` is the loop. B is the number of replies being decoded, and T the most new tokens in one.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanorl.compute import Compute, jit, with_fallback
-from nanorl.forward import _blocks
-from nanorl.kv_cache import _attend_, _Cache, _causal_mask, _copy_slots_, _load_, _on_device, _open_cache, _Session
+from nanorl.forward import blocks
+from nanorl.kv_cache import KVCache, Session, attend_, causal_mask, copy_slots_, load_prompts_, on_device, open_cache
 from nanorl.losses import logprobs
-from nanorl.model import EMBEDDING, Arch, Model, Params, _unembed, head, rms_norm
+from nanorl.model import EMBEDDING, Arch, Model, Params, head, rms_norm, unembed
 from nanorl.rounding import rounded
 from nanorl.sampling import apply_temperature, sample_logits
 
@@ -50,7 +50,7 @@ def trim(ids: list[int], logprobs: list[float], stops: tuple[int, ...]) -> Reply
 def pick(model: Model, sampler: Sampler, x: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """The next ids and their log-probs, at the temperature but before top-k and top-p. [B,D], [B,1] -> [B], [B]."""
     hidden = x if model.arch.network else rms_norm(model.arch, model.params["model.norm.weight"], x)
-    logits = _unembed(hidden, head(model.params))[:, : sampler.vocab]  # cut afterwards: an odd size slows the product
+    logits = unembed(hidden, head(model.params))[:, : sampler.vocab]  # cut afterwards: an odd size slows the product
     ids = sample_logits(logits, uniform, sampler.temperature, sampler.top_k, sampler.top_p)[:, 0]
     return ids, logprobs(apply_temperature(logits, sampler.temperature), ids)
 
@@ -59,7 +59,7 @@ def pick(model: Model, sampler: Sampler, x: Tensor, uniform: Tensor) -> tuple[Te
 
 
 @dataclass
-class _Sequence:
+class Decoding:
     ids: np.ndarray  # the prompt, and the reply so far
     uniform: np.ndarray  # a random number for each token that it may still add. Empty once the reply has ended
     logprobs: list[float] = field(default_factory=list)
@@ -70,36 +70,36 @@ def torch_rollout(
 ) -> list[list[Reply]]:
     """For each prompt, a group of replies. `uniform` [prompts, group, T] has one random number for each new token.
 
-    Calls that get the same dict as `kept` share their CUDA graphs. A `_Session` also shares keys and values.
+    Calls that get the same dict as `kept` share their CUDA graphs. A `Session` also shares keys and values.
     """
     model = Model(arch, rounded(params, compute.dtype))
-    session = kept if isinstance(kept, _Session) else _Session({} if kept is None else kept)
-    progress = with_fallback(compute, lambda: list(_schedule(model, compute, sampler, prompts, uniform, session)))
+    session = kept if isinstance(kept, Session) else Session({} if kept is None else kept)
+    progress = with_fallback(compute, lambda: list(schedule(model, compute, sampler, prompts, uniform, session)))
     groups = progress[-1] if progress else []
     return [[trim(s.ids[-len(s.logprobs) :].tolist(), s.logprobs, sampler.stops) for s in group] for group in groups]
 
 
 @torch.no_grad()
-def _schedule(
-    model: Model, compute: Compute, sampler: Sampler, prompts: _Prompts, uniform: Tensor, session: _Session
-) -> Iterator[list[list[_Sequence]]]:
+def schedule(
+    model: Model, compute: Compute, sampler: Sampler, prompts: _Prompts, uniform: Tensor, session: Session
+) -> Iterator[list[list[Decoding]]]:
     """Yields each prompt's sequences whenever they have grown. The running ones have the first slots, in order."""
-    groups = [[_Sequence(np.asarray(ids), u) for u in draws] for ids, draws in zip(prompts, uniform.cpu().numpy())]
-    waiting, running = [sequence for group in groups for sequence in group], list[_Sequence]()
-    if model.arch.network and model.arch.network._decode:
-        yield from (groups for _ in model.arch.network._decode(model, compute, sampler, waiting))
+    groups = [[Decoding(np.asarray(ids), u) for u in draws] for ids, draws in zip(prompts, uniform.cpu().numpy())]
+    waiting, running = [sequence for group in groups for sequence in group], list[Decoding]()
+    if model.arch.network and model.arch.network.decode:
+        yield from (groups for _ in model.arch.network.decode(model, compute, sampler, waiting))
         return
     longest = max((len(s.ids) + len(s.uniform) for s in waiting), default=0)
-    with _open_cache(model, compute, session, len(waiting), longest, _can_capture(model, compute)) as cache:
+    with open_cache(model, compute, session, len(waiting), longest, _can_capture(model, compute)) as cache:
         while waiting or running:
             free = compute.decode_rows - len(running)
-            _load_(model, compute, cache, {slot: s.ids for slot, s in enumerate(waiting[:free], len(running))})
+            load_prompts_(model, compute, cache, {slot: s.ids for slot, s in enumerate(waiting[:free], len(running))})
             running, waiting = running + waiting[:free], waiting[free:]
             _decode_(model, compute, sampler, cache, running)
             # Each reply that has ended swaps slots with one from the back that goes on.
             alive = [slot for slot, s in enumerate(running) if len(s.uniform)]
             holes, movers = sorted(set(range(len(alive))) - set(alive)), [slot for slot in alive if slot >= len(alive)]
-            _copy_slots_(compute, cache, swaps := dict(zip(holes + movers, movers + holes)))
+            copy_slots_(compute, cache, swaps := dict(zip(holes + movers, movers + holes)))
             running = [running[swaps.get(slot, slot)] for slot in range(len(alive))]
             yield groups
 
@@ -107,7 +107,7 @@ def _schedule(
 # ── Decoding ──
 
 
-def _decode_(model: Model, compute: Compute, sampler: Sampler, cache: _Cache, running: list[_Sequence]) -> None:
+def _decode_(model: Model, compute: Compute, sampler: Sampler, cache: KVCache, running: list[Decoding]) -> None:
     """Add a token to each sequence. With CUDA graphs, add up to 16, since reading them makes the host wait."""
     graphs, live, (slots, size) = _can_capture(model, compute), len(running), cache.ids.shape
     count = min(16 if graphs else 1, *(len(s.uniform) for s in running))
@@ -117,9 +117,9 @@ def _decode_(model: Model, compute: Compute, sampler: Sampler, cache: _Cache, ru
     shape = rows, min(_round_up(span, 256), size) if graphs else span
     step_ = partial(_decode_blocks_, model, compute, cache, *shape)
     # The spare rows write at their slots' last position, which no sequence reaches.
-    spare = [_Sequence(np.zeros(size, int), np.zeros(count, np.float32))] * (rows - live)
+    spare = [Decoding(np.zeros(size, int), np.zeros(count, np.float32))] * (rows - live)
     columns = zip(*((s.ids[-1], len(s.ids) - 1, s.uniform[:count]) for s in running + spare))
-    tokens, cache.at[:rows], uniform = _on_device(compute, *map(np.array, columns))
+    tokens, cache.at[:rows], uniform = on_device(compute, *map(np.array, columns))
     picked = []  # each step's tokens [B] and their log-probs [B]
     for t in range(count):
         if network := model.arch.network:
@@ -134,29 +134,29 @@ def _decode_(model: Model, compute: Compute, sampler: Sampler, cache: _Cache, ru
         picked.append((tokens, logp))
     ids, logps = (torch.stack(steps, 1).tolist() for steps in zip(*picked))
     for slot, s in enumerate(running):
-        _extend_(s, trim(ids[slot], logps[slot], sampler.stops))
+        extend_(s, trim(ids[slot], logps[slot], sampler.stops))
         cache.ids[slot, : len(s.ids) - 1] = s.ids[:-1]
 
 
-def _extend_(s: _Sequence, new: Reply) -> None:
+def extend_(s: Decoding, new: Reply) -> None:
     s.ids, s.logprobs = np.append(s.ids, new.ids), s.logprobs + new.logprobs
     s.uniform = s.uniform[:0] if new.finished else s.uniform[len(new.ids) :]
 
 
-def _decode_blocks_(model: Model, compute: Compute, cache: _Cache, rows: int, span: int) -> None:
+def _decode_blocks_(model: Model, compute: Compute, cache: KVCache, rows: int, span: int) -> None:
     """Take `cache.x` through the blocks, for the first `rows` slots, which reach no further than `span`.
 
     A CUDA graph captures this. It has neither the embedding, which LoRA may replace, nor the sampler's settings.
     """
     x, at = cache.x[:rows], cache.at[:rows]
-    x.copy_(_blocks(model, compute, x, at, at >= 0, _attentions(compute, cache, rows, span))[0])
+    x.copy_(blocks(model, compute, x, at, at >= 0, _attentions(compute, cache, rows, span))[0])
 
 
-def _attentions(compute: Compute, cache: _Cache, rows: int, span: int) -> list[Callable]:
+def _attentions(compute: Compute, cache: KVCache, rows: int, span: int) -> list[Callable]:
     """Each layer's attention, for one new token in each of the first `rows` slots."""
     at = cache.at[:rows]
-    places, mask = (torch.arange(rows, device=at.device), at), _causal_mask(compute, cache, at[:, None], span)
-    return [partial(_attend_, layer, slice(rows), places, mask) for layer in cache.kv]
+    places, mask = (torch.arange(rows, device=at.device), at), causal_mask(compute, cache, at[:, None], span)
+    return [partial(attend_, layer, slice(rows), places, mask) for layer in cache.kv]
 
 
 def capture_graph(step_: Callable[[], None], slots: Any) -> Callable[[], None]:

@@ -16,7 +16,7 @@ from nanorl.config import Config
 from nanorl.distributed import gather
 from nanorl.errors import require
 from nanorl.forward import Outputs, detached, forward, sampled_logprobs, scores
-from nanorl.kv_cache import _Session
+from nanorl.kv_cache import Session
 from nanorl.lora import with_token_rows
 from nanorl.model import Arch, Model, Params
 from nanorl.optim import ADAMW, Optimizer, split_critic
@@ -66,12 +66,12 @@ class Algorithm:
             require(typed, f"flags: the default of {name!r} must be a bool, a number, a string or a tuple")
 
 
-def _torch_engine(run: "Run", params: Params) -> Callable:
+def torch_engine(run: "Run", params: Params) -> Callable:
     """The built-in sampler with the policy's weights: `generate(prompts, uniform) -> replies`.
 
     Its calls share their keys and values, so it must be loaded again after an update.
     """
-    weights, session = policy(run, params).params, _Session(run.kv_cache)
+    weights, session = policy(run, params).params, Session(run.kv_cache)
     return partial(torch_rollout, run.arch, run.compute, run.sampler, weights, kept=session)
 
 
@@ -92,7 +92,7 @@ class Run:
     base: Params = field(default_factory=dict)  # under LoRA, the weights that are not trained
     token_ids: tuple[int, ...] = ()  # under LoRA, the tokens whose embeddings train too
     # Where RL meets the world. See `experience.sample_episodes` for the first two.
-    load_engine: Callable = _torch_engine  # (run, params) -> generate, which is good until the next update
+    load_engine: Callable = torch_engine  # (run, params) -> generate, which is good until the next update
     environment: Callable = lambda run, examples, step: nullcontext(({}, lambda turns: turns))  # answers no turn
     score: Any = None  # (run, examples, episodes) -> (rewards [P,G] with NaN for no score, metrics)
     # Memory that every step reuses, since CUDA graphs point into it.

@@ -7,7 +7,8 @@ from pathlib import Path
 import tyro
 
 from nanorl.envs.rewards import opening_length
-from nanorl.io.terminal import blame, require, run_main, say
+from nanorl.errors import require
+from nanorl.io.terminal import blame, run_main, say
 from nanorl.runtime.flags import parse_flags
 from nanorl.runtime.report import EVAL_LOG, summary, whole_lines
 

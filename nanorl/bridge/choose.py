@@ -16,10 +16,11 @@ from torch import Tensor
 from nanorl.bridge import packed, plain
 from nanorl.bridge.module import Bridge, call, library
 from nanorl.compute import Compute
+from nanorl.errors import UserError, require
 from nanorl.forward import forward
-from nanorl.io.terminal import UserError, blame, require
+from nanorl.io.terminal import blame
 from nanorl.losses import logprobs
-from nanorl.model import EMBEDDING, Arch, Model, Params, _unembed
+from nanorl.model import EMBEDDING, Arch, Model, Params, unembed
 from nanorl.packing import as_sample, pack
 from nanorl.rollout import Sampler, torch_rollout
 
@@ -52,11 +53,11 @@ def choose_way_(bridge: Bridge, weights: Params) -> str:
     with blame("nanorl cannot use its output layer", Exception):
         measure_head_(bridge, model)
     require(versions == [tensor._version for tensor in bridge.module.parameters()], "it changes its weights as it runs")
-    for way, (bridge.forward, bridge._decode) in WAYS.items():
-        config._attn_implementation = own if bridge._decode else "nanorl"
+    for way, (bridge.forward, bridge.decode) in WAYS.items():
+        config._attn_implementation = own if bridge.decode else "nanorl"
         try:
             with torch.no_grad():
-                bridge.step, bridge.kv_shapes = packed.step, [] if bridge._decode else cache_shapes(model)
+                bridge.step, bridge.kv_shapes = packed.step, [] if bridge.decode else cache_shapes(model)
                 compare(model, own_logits)
             return f"{way}, since {cause}" if cause else way
         except UserError as error:
@@ -115,7 +116,7 @@ def compare(model: Model, own_logits: Callable) -> None:
     rows = [torch.tensor(np.array([sample.ids for sample in group])) for group in groups]
     theirs = torch.cat([own_logits(ids)[:, -4:-1].flatten(0, 1) for ids in rows])
     limit = TOLERANCE * theirs.std()
-    require((_unembed(out["hidden"], out["head"]) - theirs).abs().max() < limit, "packing changes its logits")
+    require((unembed(out["hidden"], out["head"]) - theirs).abs().max() < limit, "packing changes its logits")
     sampled = torch.tensor([reply.logprobs for group in replies for reply in group]).flatten()
     gap = sampled - logprobs(theirs[:, : sampler.vocab] / sampler.temperature, batch.targets)
     require(gap.abs().max() * sampler.temperature < limit, "decoding several prompts with a cache changes its logits")

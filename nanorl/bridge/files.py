@@ -7,7 +7,8 @@ import torch
 from tqdm import tqdm
 
 from nanorl.bridge.module import Bridge
-from nanorl.io.terminal import blame, import_extra, require
+from nanorl.errors import require
+from nanorl.io.terminal import blame, import_extra
 from nanorl.model import Params
 
 

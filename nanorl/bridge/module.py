@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nanorl.compute import Compute
+from nanorl.errors import UserError, require
 from nanorl.io.files import write_json
-from nanorl.io.terminal import UserError, import_extra, require
+from nanorl.io.terminal import import_extra
 from nanorl.model import EMBEDDING, Model, Network, Params, linear
 
 library = partial(import_extra, "transformers", "transformers")
@@ -145,7 +146,7 @@ def call(model: Model, compute: Compute, head: Callable = lambda x: x[..., :1], 
         raise UserError(f"a sample may be longer than the model's context (IndexError: {error})") from error
     if "score.weight" in model.params:  # a classifier reads the last state, with nothing that belongs to the logits
         return output, seen["last"].to(compute.dtype)
-    # What the model does to its logits goes into the hidden states, as the core's `head` and `_unembed` expect.
+    # What the model does to its logits goes into the hidden states, as the core's `head` and `unembed` expect.
     hidden = F.pad(seen["head"], (0, 1), value=1.0) if "lm_head.bias" in model.params else seen["head"]
     hidden = (hidden * (bridge.scale / (bridge.cap or 1))).to(compute.dtype)
     return output, F.pad(hidden, (0, 1), value=bridge.cap) if bridge.cap else hidden

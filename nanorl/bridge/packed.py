@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from nanorl.attention import _attend_in_windows, _Window, packed_attention, sees
+from nanorl.attention import Span, attend_in_spans, packed_attention, sees
 from nanorl.bridge.module import call
 from nanorl.compute import Compute
-from nanorl.io.terminal import require
+from nanorl.errors import require
 from nanorl.model import Model
 from nanorl.packing import Batch
 
@@ -76,5 +76,5 @@ def sliding_attention(compute: Compute, batch: Batch, window: int) -> Callable:
         seen = sees(segments, parents, queries, tokens) & (positions[queries] - positions < window)
         keys = tokens[seen.any(0)]
         mask = torch.where(seen[:, keys], 0, -torch.inf).to(device, compute.dtype)
-        parts.append(_Window(len(queries), keys.to(device), mask))
-    return lambda q, k, v: _attend_in_windows(parts, torch.cat([part.keys for part in parts]), q, k, v)
+        parts.append(Span(len(queries), keys.to(device), mask))
+    return lambda q, k, v: attend_in_spans(parts, torch.cat([part.keys for part in parts]), q, k, v)

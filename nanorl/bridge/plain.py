@@ -15,10 +15,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nanorl.bridge.module import call
 from nanorl.compute import Compute
-from nanorl.io.terminal import require
+from nanorl.errors import require
 from nanorl.model import Model
 from nanorl.packing import Batch
-from nanorl.rollout import Sampler, _extend_, _Sequence, pick, trim
+from nanorl.rollout import Decoding, Sampler, extend_, pick, trim
 
 
 def hidden_states(model: Model, compute: Compute, rows: list[Tensor]) -> list[Tensor]:
@@ -46,7 +46,7 @@ def forward(model: Model, compute: Compute, batch: Batch) -> Tensor:
     return torch.cat(hidden_states(model, compute, list(ids)))[batch.index.new_tensor(among_rows)[batch.index]]
 
 
-def decode_(read: Callable, model: Model, compute: Compute, sampler: Sampler, sequences: list[_Sequence]) -> Iterator:
+def decode_(read: Callable, model: Model, compute: Compute, sampler: Sampler, sequences: list[Decoding]) -> Iterator:
     """Sample --decode-rows sequences at a time, and yield after each token. Those that end are dropped."""
     for start in range(0, len(sequences), compute.decode_rows):
         running, kept = sequences[start : start + compute.decode_rows], dict[str, Any]()
@@ -55,12 +55,12 @@ def decode_(read: Callable, model: Model, compute: Compute, sampler: Sampler, se
             uniform = torch.tensor([[s.uniform[0]] for s in running], device=hidden.device)
             ids, logprobs = pick(model, sampler, hidden, uniform)
             for s, id, logprob in zip(running, ids.tolist(), logprobs.tolist()):
-                _extend_(s, trim([id], [logprob], sampler.stops))
+                extend_(s, trim([id], [logprob], sampler.stops))
             running = [s for s in running if len(s.uniform)]
             yield
 
 
-def read_with_cache(model: Model, compute: Compute, running: list[_Sequence], kept: dict) -> Tensor:
+def read_with_cache(model: Model, compute: Compute, running: list[Decoding], kept: dict) -> Tensor:
     """The hidden state at each sequence's last token. [B,D]. Equal prompts are read once, padded on the left."""
     if not kept:
         rows: dict[bytes, int] = {}
@@ -83,7 +83,7 @@ def read_with_cache(model: Model, compute: Compute, running: list[_Sequence], ke
     return hidden[order, -1]
 
 
-def read_without_cache(model: Model, compute: Compute, running: list[_Sequence], kept: dict) -> Tensor:
+def read_without_cache(model: Model, compute: Compute, running: list[Decoding], kept: dict) -> Tensor:
     """The same, by reading every sequence again from its start."""
     rows = [torch.as_tensor(s.ids, device=compute.layout.device) for s in running]
     return torch.stack([states[-1] for states in hidden_states(model, compute, rows)])

@@ -10,7 +10,8 @@ from functools import cache
 from threading import Event, Thread
 from typing import Any, NamedTuple
 
-from nanorl.io.terminal import UserError, staying_here, users_code, waiting_for
+from nanorl.errors import UserError
+from nanorl.io.terminal import staying_here, users_code, waiting_for
 
 ASYNC_WORKERS = 32
 

@@ -13,7 +13,8 @@ from nanorl.envs import math_worker
 from nanorl.envs.answers import final_answer, final_number, has_words, number_in, without_reasoning
 from nanorl.envs.math_worker import same_number
 from nanorl.envs.numerals import is_ambiguous
-from nanorl.io.terminal import UserError, import_extra, require, say
+from nanorl.errors import UserError, require
+from nanorl.io.terminal import import_extra, say
 from nanorl.text.rows import as_text
 
 

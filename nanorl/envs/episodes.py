@@ -6,7 +6,6 @@
 """
 
 import copy
-import inspect
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -15,12 +14,12 @@ from dataclasses import dataclass, field, replace
 from threading import Thread
 from typing import Any, NamedTuple
 
-from nanorl import _with_old_names
 from nanorl.config import Config
 from nanorl.envs.calls import Call, CallInfo, call_all, try_all, without_errors
 from nanorl.envs.rewards import as_score
+from nanorl.errors import UserError, require
 from nanorl.experience import Episode
-from nanorl.io.terminal import GRACE, UserError, blame, require
+from nanorl.io.terminal import GRACE, blame
 from nanorl.losses import IGNORE
 from nanorl.run import Example
 from nanorl.text.chat import observation_ids, opening_ids
@@ -29,7 +28,6 @@ from nanorl.text.tokenizer import Tokenizer, decode
 from nanorl.text.values import MAX_ROW
 
 
-@_with_old_names
 @dataclass(frozen=True, kw_only=True)
 class TextEpisode(Episode):
     messages: list[dict] = field(default_factory=list)  # all that follows the prompt
@@ -44,6 +42,7 @@ class Outcome(NamedTuple):
     messages: list[dict]  # the observation
     reward: float | None
     done: bool
+    numbers: dict[str, float]  # to log
 
 
 @contextmanager
@@ -58,11 +57,8 @@ def conversations(make: Any, tokenizer: Tokenizer, cfg: Config, examples: list[E
     def respond(turns: dict[int, Episode]) -> dict[int, TextEpisode]:
         episodes = {i: with_text(episode, tokenizer) for i, episode in turns.items()}
         played = [i for i in episodes if make and not episodes[i].left_out]
-        results = take_turns([(envs[i], episodes[i].messages[-1]["content"], rows[i]) for i in played], workers)
-        for i, (outcome, numbers) in zip(played, results):
-            sums = episodes[i].numbers | {name: episodes[i].numbers.get(name, 0.0) + n for name, n in numbers.items()}
-            episodes[i] = with_outcome(replace(episodes[i], numbers=sums), outcome, rows[i], tokenizer, cfg)
-        return episodes
+        outcomes = take_turns([(envs[i], episodes[i].messages[-1]["content"], rows[i]) for i in played], workers)
+        return episodes | {i: with_outcome(episodes[i], o, rows[i], tokenizer, cfg) for i, o in zip(played, outcomes)}
 
     with environments(make, rows, workers) as envs:
         unopened = [i for i, row in enumerate(rows) if not has_prompt(row)]
@@ -98,12 +94,12 @@ def is_far_too_long(messages: list[dict], cfg: Config) -> bool:
 
 
 def can_reset(make: Callable, row: dict) -> bool:
-    """Whether the environment for this row has a `reset` that takes a seed. Unless `make` is a class, it is called."""
-    if inspect.isclass(make):
-        return hasattr(make, "reset") and len(inspect.signature(make.reset).parameters) > 1
+    """Whether the environment for this row has a `reset`. Unless `make` is a class, it is called."""
+    if isinstance(make, type):
+        return hasattr(make, "reset")
     try:
         with environments(make, [row], None) as (env,):
-            return hasattr(env, "reset") and len(inspect.signature(env.reset).parameters) > 0
+            return hasattr(env, "reset")
     except UserError:
         if row:
             raise
@@ -119,9 +115,10 @@ def with_text(played: Episode, tokenizer: Tokenizer) -> TextEpisode:
 
 
 def with_outcome(episode: TextEpisode, outcome: Outcome, row: dict, tokenizer: Tokenizer, cfg: Config) -> TextEpisode:
-    """Add the reward, and the observation if another turn will follow it."""
-    if outcome.reward is not None:
-        episode = replace(episode, reward=(episode.reward or 0.0) + outcome.reward)
+    """Add the reward and the numbers, and the observation if another turn will follow it."""
+    sums = {name: episode.numbers.get(name, 0.0) + number for name, number in outcome.numbers.items()}
+    reward = episode.reward if outcome.reward is None else (episode.reward or 0.0) + outcome.reward
+    episode = replace(episode, reward=reward, numbers=episode.numbers | sums)
     if outcome.done or episode.cut_off:
         return episode
     seen = None if is_far_too_long(outcome.messages, cfg) else observation_ids(tokenizer, row, outcome.messages)
@@ -152,12 +149,11 @@ def environments(make: Callable, rows: list[dict], workers: int | None) -> Itera
         without_errors(closed)
 
 
-def take_turns(turns: list[tuple[Any, str, dict]], workers: int | None) -> list[tuple[Outcome, dict]]:
+def take_turns(turns: list[tuple[Any, str, dict]], workers: int | None) -> list[Outcome]:
     """Each of `turns` is an environment, the model's reply, and the episode's row."""
     calls = [Call(CallInfo(row, reply), env.step, (reply,)) for env, reply, row in turns]
     with blame("the environment"):
-        results = zip(call_all(calls, workers), (call.about for call in calls))
-        return [(as_outcome(result, about), as_numbers(result, about)) for result, about in results]
+        return [as_outcome(result, call.about) for result, call in zip(call_all(calls, workers), calls)]
 
 
 def as_outcome(result: Any, about: object) -> Outcome:
@@ -166,17 +162,11 @@ def as_outcome(result: Any, about: object) -> Outcome:
         require(shaped and result[2] in (0, 1), f"step returned {result!r:.200}, not (list of messages, reward, done)")
         messages, reward = json.loads(json.dumps(result[0])), as_score(result[1])  # plain data, as a row is
         require(math.isfinite(reward or 0), f"step returned the reward {reward}")
-        return Outcome([as_message(message) for message in messages], reward, bool(result[2]))
-
-
-def as_numbers(result: Any, about: object) -> dict[str, float]:
-    """The fourth value that `step` may return. None stands for a number that is not known."""
-    with blame(about), blame("the fourth value from step must be a dict of finite numbers", TypeError, ValueError):
-        given = result[3] if len(result) == 4 else {}
-        require(isinstance(given, dict), f"it is {given!r:.200}")
-        numbers = {str(name): number for name, value in given.items() if (number := as_score(value)) is not None}
-        require(all(map(math.isfinite, numbers.values())), f"it is {given!r:.200}")
-        return numbers
+        with blame("the fourth value from step must be a dict of finite numbers", TypeError, ValueError):
+            require(isinstance(given := result[3] if len(result) == 4 else {}, dict), f"it is {given!r:.200}")
+            numbers = {str(name): number for name, value in given.items() if (number := as_score(value)) is not None}
+            require(all(map(math.isfinite, numbers.values())), f"it is {given!r:.200}")
+        return Outcome([as_message(message) for message in messages], reward, bool(result[2]), numbers)
 
 
 def tools_on_offer(make: Callable | None) -> list | None:

@@ -18,15 +18,16 @@ from nanorl.compute import Compute
 from nanorl.config import Config, Rollouts
 from nanorl.envs.calls import Call, CallInfo, call_all
 from nanorl.envs.checkers import math_rewards, number_reward, task_reward
+from nanorl.errors import require
 from nanorl.forward import forward, scores
 from nanorl.io.files import load_function
-from nanorl.io.terminal import blame, require, say
+from nanorl.io.terminal import blame, say
 from nanorl.losses import IGNORE
 from nanorl.model import Model
 from nanorl.packing import pack
 from nanorl.run import Example
 from nanorl.text.chat import scored_sample
-from nanorl.text.columns import collecting_remarks
+from nanorl.text.columns import LEFT_OUT, collecting_remarks
 from nanorl.text.rows import prompt_of, tools_of
 from nanorl.text.tokenizer import Tokenizer, decode
 from nanorl.weights.families import is_classifier
@@ -71,17 +72,17 @@ def call_each(function: Callable, completions: list[str], rows: list[dict], work
     return values
 
 
-def model_reward(model: Model, tokenizer: Tokenizer, compute: Compute, cfg: Rollouts, warn: Callable = say) -> Reward:
+def model_reward(model: Model, tokenizer: Tokenizer, compute: Compute, cfg: Rollouts) -> Reward:
     """A classifier's score for each chat, in its own tokens and template, clamped to ±--reward-clip."""
     eager = replace(compute, compiled=False, layout=replace(compute.layout, fixed=False))  # the lengths are unknown
-    warn_once, clip = cache(warn), cfg.reward_clip or math.inf
+    warn_once, clip = cache(say), cfg.reward_clip or math.inf
 
     def reward(completions: list[str], rows: list[dict]) -> list:
         replies = [{"role": "assistant", "content": text} for text in completions]
         chats = [row["episode"] if cfg.env else [*prompt_of(row), reply] for reply, row in zip(replies, rows)]
         with collecting_remarks() as remarks:
             groups = [[scored_sample(tokenizer, chat, tools_of(row, chat))] for chat, row in zip(chats, rows)]
-        for text in sorted(text for text, code in remarks.items() if code in ("left-out", "content-left-out")):
+        for text in sorted(text for text in remarks if text.startswith(LEFT_OUT)):
             warn_once(f"warning: a reward model scores chats {text}.")
         values = np.zeros(len(groups))
         for batch in pack(groups, eager.layout):
@@ -98,12 +99,10 @@ def names_a_model(spec: str) -> bool:
     return not built_in_or_file and ("/" in spec or Path(spec).is_dir())
 
 
-def load_rewards(
-    cfg: Config, compute: Compute, functions: dict, origins: Origins, digests: dict | None
-) -> dict[str, Reward]:
+def load_rewards(cfg: Config, compute: Compute, functions: dict, origins: Origins, digests: dict) -> dict[str, Reward]:
     """Each reward under the name that it is logged by. `functions` has those that a program passed, by their specs.
 
-    If there are `digests`, each reward model adds its fingerprint to them.
+    Each reward model adds its fingerprint to `digests`.
     """
     rewards: dict[str, Reward] = {}
     functions, taken = BUILT_IN | functions, {*BUILT_IN, *cfg.reward, cfg.env and "env"}
@@ -116,11 +115,10 @@ def load_rewards(
         else:
             others = f"{', '.join(BUILT_IN)}, math, a folder or FILE.py:fn"
             require(names_a_model(spec), f"--reward {spec} is not one of {others}")
-            source = open_model(spec, origins, getattr(cfg, "model_impl", "auto"))
+            source = open_model(spec, origins, cfg.model_impl)
             require(is_classifier(source.config), f"--reward {spec} is not a classifier; --algo reward trains one")
             weights = read_weights(source)
-            if digests is not None:
-                digests[f"--reward {spec}"] = fingerprint(source, weights)
+            digests[f"--reward {spec}"] = fingerprint(source, weights)
             reward = model_reward(Model(source.arch, frozen(weights, compute)), source.tokenizer, compute, cfg)
         name = Path(spec).name.rpartition(":")[2]
         rewards[spec if name in rewards or name in taken else name] = reward

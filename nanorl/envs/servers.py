@@ -17,8 +17,9 @@ from torch import Tensor
 
 from nanorl.compute import Compute
 from nanorl.config import Config
+from nanorl.errors import UserError, require
 from nanorl.io.ranks import on_first_rank
-from nanorl.io.terminal import UserError, hidden_url, require, say, waiting_for
+from nanorl.io.terminal import hidden_url, say, waiting_for
 from nanorl.model import Params
 from nanorl.rollout import Reply, Sampler, trim
 from nanorl.rounding import rounded
@@ -177,6 +178,6 @@ def check_server(cfg: Config, means: dict[str, float], tokens: float) -> None:
     causes = "Check that it reads the folder OUT/pushed, loads its tensor names, and is not shared with another run"
     stale = f"its log-probs are {to_reference:.2g} from the starting model's but {gap:.2g} from the current policy's"
     limit = max(chance_ratio(tokens / cfg.group_size) * to_reference, 1e-4)
-    require(not gap > limit, f"the server has stale weights: {stale} (rollout_gap). {causes}.")
-    far = f"rollout_gap is {gap:.2g}, over --max-gap {cfg.max_gap:g}: the server has other weights than the trainer"
+    require(not gap > limit, f"the server has stale weights: {stale} (server_gap). {causes}.")
+    far = f"server_gap is {gap:.2g}, over --max-gap {cfg.max_gap:g}: the server has other weights than the trainer"
     require(not gap > cfg.max_gap, f"{far}. {causes}; vLLM also needs --logprobs-mode processed_logprobs.")

@@ -20,7 +20,8 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from nanorl.io.terminal import blame, require, show, staying_here, users_code, waiting_for
+from nanorl.errors import require
+from nanorl.io.terminal import blame, show, staying_here, users_code, waiting_for
 
 
 def read_json(path: Path) -> Any:

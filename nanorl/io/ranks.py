@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # if first imported later, it keeps the group alive, whose threads can then abort the exit
 
-from nanorl.distributed import _IN_COLLECTIVE, gather, rank, world_size
-from nanorl.io.terminal import EXPECTED, RankError, UserError, is_out_of_memory, last_line, waiting_for
+from nanorl.distributed import IN_COLLECTIVE, gather, rank, world_size
+from nanorl.errors import UserError
+from nanorl.io.terminal import EXPECTED, RankError, is_out_of_memory, last_line, waiting_for
 
 T = TypeVar("T")
 # How long a rank waits for the others: to connect once all are there; while they encode their data; in training.
@@ -34,8 +35,8 @@ def watching_collectives() -> Iterator[None]:
 
     def watch() -> None:
         while not done.wait(1):
-            if _IN_COLLECTIVE.locked():
-                with waiting_for("the other ranks"), _IN_COLLECTIVE:
+            if IN_COLLECTIVE.locked():
+                with waiting_for("the other ranks"), IN_COLLECTIVE:
                     pass
 
     Thread(target=watch, daemon=True).start()

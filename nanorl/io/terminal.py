@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from tqdm import tqdm
 
 from nanorl.distributed import rank
-from nanorl.errors import UserError, require  # noqa: F401
+from nanorl.errors import UserError
 
 PATIENCE = 30.0  # seconds before a wait is reported
 GRACE = 5  # seconds that the user's code gets to end, once the run has been stopped

@@ -18,9 +18,10 @@ import safetensors.torch
 
 from nanorl import __version__
 from nanorl.distributed import gather, rank, world_size
+from nanorl.errors import UserError, require
 from nanorl.io.files import replace_folder, sync
 from nanorl.io.ranks import on_first_rank, together
-from nanorl.io.terminal import EXPECTED, RankError, Stopped, UserError, blame, is_out_of_memory, require, say, show
+from nanorl.io.terminal import EXPECTED, RankError, Stopped, blame, is_out_of_memory, say, show
 from nanorl.io.trees import outline, tensors_of
 from nanorl.optim import State
 from nanorl.runtime.flags import settings

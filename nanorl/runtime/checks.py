@@ -6,7 +6,8 @@ from pathlib import Path
 
 from nanorl.config import Config
 from nanorl.envs.rewards import names_a_model
-from nanorl.io.terminal import HIDDEN, blame, require
+from nanorl.errors import require
+from nanorl.io.terminal import HIDDEN, blame
 from nanorl.run import Algorithm
 from nanorl.text.formats import format_of
 

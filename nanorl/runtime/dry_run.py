@@ -11,7 +11,7 @@ from nanorl.bridge.module import bridge_of
 from nanorl.distributed import world_size
 from nanorl.envs.episodes import conversations
 from nanorl.envs.rewards import names_a_model
-from nanorl.experience import Episode, _with_reply
+from nanorl.experience import Episode, with_reply
 from nanorl.forward import LOGITS_AT_ONCE
 from nanorl.io.terminal import say
 from nanorl.io.trees import tensors_of
@@ -66,7 +66,7 @@ def play_one_turn(run: FullRun, examples: list[Example]) -> list[Episode]:
     episodes = {i: Episode(e.samples[0].ids.tolist(), e.samples[0].labels.tolist()) for i, e in enumerate(examples)}
     seeds = [problem_seed(run, example, 0) for example in examples]
     with conversations(run.env, tokenizer, cfg, examples, seeds) as (opened, respond):
-        played = respond({i: _with_reply(episode, Reply(ids, [], True)) for i, episode in (episodes | opened).items()})
+        played = respond({i: with_reply(episode, Reply(ids, [], True)) for i, episode in (episodes | opened).items()})
     for episode in list(played.values())[:1]:
         say(f"For a made-up reply, the environment gave the reward {episode.reward} and the numbers {episode.numbers}.")
     return list(played.values())

@@ -22,7 +22,7 @@ from nanorl.model import Params
 from nanorl.optim import State
 from nanorl.packing import distinct
 from nanorl.rollout import Sampler
-from nanorl.run import _torch_engine, loss_denominator, total_weight
+from nanorl.run import loss_denominator, torch_engine, total_weight
 from nanorl.runtime.report import save_answers, summary
 from nanorl.runtime.run import FullRun, grade
 from nanorl.runtime.steps import own_state
@@ -40,7 +40,7 @@ def evaluation_is_due(run: FullRun, state: State) -> bool:
 
 def in_process(run: FullRun) -> FullRun:
     """`run` with the built-in sampler, never a server, with evaluation's seeds for `reset`, and timed apart."""
-    return replace(run, load_engine=_torch_engine, evaluating=True, seconds={})
+    return replace(run, load_engine=torch_engine, evaluating=True, seconds={})
 
 
 @torch.no_grad()

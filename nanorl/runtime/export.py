@@ -8,9 +8,10 @@ from pathlib import Path
 
 from nanorl.bridge.files import to_theirs
 from nanorl.bridge.module import bridge_of
+from nanorl.errors import require
 from nanorl.io.files import digest, publish, read_json, write_json
 from nanorl.io.ranks import on_first_rank
-from nanorl.io.terminal import require, say
+from nanorl.io.terminal import say
 from nanorl.model import Params
 from nanorl.optim import State, split_critic
 from nanorl.rounding import rounded

@@ -21,8 +21,9 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 from nanorl.config import Config
 from nanorl.envs.episodes import can_reset
+from nanorl.errors import UserError, require
 from nanorl.io.files import load_function
-from nanorl.io.terminal import UserError, blame, hidden_url, require
+from nanorl.io.terminal import blame, hidden_url
 from nanorl.run import Algorithm
 
 TYPES = {field.name: field.type for field in fields(Config)}

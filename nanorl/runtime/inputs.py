@@ -16,8 +16,9 @@ from nanorl.config import Config
 from nanorl.envs.checkers import unusable
 from nanorl.envs.episodes import can_reset, tools_on_offer
 from nanorl.envs.rewards import CHECKERS
+from nanorl.errors import require
 from nanorl.io.files import digest
-from nanorl.io.terminal import EXPECTED, blame, require, say
+from nanorl.io.terminal import EXPECTED, blame, say
 from nanorl.run import Algorithm
 from nanorl.text.cache import read_example
 from nanorl.text.chat import THINK
@@ -75,8 +76,6 @@ def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer, env: Callable 
         require(cfg.steps is not None, "--env makes its own problems, so there is no epoch; give --steps")
         files, held_files = empty_rows(cfg, cfg.batch_size), held_files or empty_rows(cfg, HELD_OUT_ROWS)
     elif not files:
-        if hasattr(env, "reset"):
-            say("warning: the environment's `reset` takes no seed, so it is not called, and the built-in task is used.")
         train, held = task_files(cfg.cache_dir)
         files, held_files = (train,), held_files or (held,)
     data = open_rows(files, algo.encode, tokenizer, cfg, env, algo.samples or algo.rewards)

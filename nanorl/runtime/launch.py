@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nanorl import _old_name
 from nanorl.config import Config
 from nanorl.distributed import world_size
 from nanorl.envs.servers import wait_for_server
+from nanorl.errors import require
 from nanorl.io.ranks import local_device, on_first_rank, process_group
-from nanorl.io.terminal import require, say
+from nanorl.io.terminal import say
 from nanorl.run import Algorithm
 from nanorl.runtime.checkpoint import explain_failure, require_finite
 from nanorl.runtime.checks import check_values
@@ -92,8 +92,3 @@ def run_call(train: Callable, algorithms: dict[str, Algorithm], flags: dict[str,
     out = Path(f"{launch(train, algorithms[cfg.algo], cfg, functions).out}")
     log = out / "metrics.jsonl"
     return Result(read_log(log) if log.is_file() else [], out / "model")
-
-
-def old_names(namespace: dict) -> Callable:
-    """A `__getattr__` for train.py, which finds the names that earlier releases had there."""
-    return partial(_old_name, namespace)

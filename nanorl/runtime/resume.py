@@ -9,7 +9,6 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 import yaml
@@ -17,17 +16,20 @@ from filelock import FileLock, Timeout
 
 from nanorl.config import Config, Hardware
 from nanorl.distributed import gather, rank, world_size
+from nanorl.errors import UserError, require
 from nanorl.io.files import sync
 from nanorl.io.ranks import on_first_rank, together
-from nanorl.io.terminal import UserError, require, say
+from nanorl.io.terminal import say
 from nanorl.io.trees import outline
 from nanorl.optim import State
 from nanorl.runtime.checkpoint import unfinished
 from nanorl.runtime.flags import settings, without_secrets
 from nanorl.runtime.report import EVAL_LOG, LOGS
 from nanorl.runtime.run import FullRun
+from nanorl.text.cache import identify
+from nanorl.text.formats import HUB_NAME, arrow_digest, format_of
 from nanorl.weights.origins import checkpoints, exported_step
-from nanorl.weights.snapshot import FORMAT, file_names, read_description, read_pieces, read_state_, remove, verify_files
+from nanorl.weights.snapshot import file_names, read_description, read_pieces, read_state_, remove, verify_files
 
 READING = "--columns, --system, --template-args or --special-tokens"
 # Flags that leave a finished run's result as it is. A model or data that differs is refused by its contents.
@@ -68,28 +70,34 @@ def claim_folder(cfg: Config) -> Iterator[Config]:
 def read_checked(folder: Path) -> dict:
     """The checkpoint's description. Each rank checks a share of its files."""
     saved = read_description(folder)
-    if saved["format"] <= FORMAT:
-        verify_files(folder, saved, file_names(saved["parts"])[rank() :: world_size()])
-        read_pieces(folder, saved)  # in format 1, only this finds a file that was cut short
+    verify_files(folder, saved, file_names(saved["parts"])[rank() :: world_size()])
+    read_pieces(folder, saved)  # in format 1, only this finds a file that was cut short
     return saved
 
 
 def changes(run: FullRun, saved: dict, ignored: Container[str] = ()) -> list[str]:
     """A sentence for each setting and each input that differs from the checkpoint's."""
-    before, inputs = without_secrets(saved["settings"]), saved.get("inputs", {})
+    before, inputs = without_secrets(saved["settings"]), saved["inputs"]
     now = {name: value for name, value in settings(run.cfg).items() if name not in ignored}
     flags = [(name, value) for name, value in now.items() if before.get(name, value) != value]
     said = [f"--{name.replace('_', '-')} changes from {before[name]} to {value}" for name, value in flags]
     return said + [f"{name} has changed" for name, digest in run.inputs.items() if inputs.get(name, digest) != digest]
 
 
+def identity_before_0_3(path: str, cfg: Config) -> str | None:
+    """A data set was then known by the files that `datasets` made of it, and so was any folder named as OWNER/NAME."""
+    if not cfg.cache_tag and (format_of(path) == "dataset" or os.path.isdir(path) and re.fullmatch(HUB_NAME, path)):
+        return identify(path, cfg, cfg.tokenize_fn, arrow_digest(path))
+    return None
+
+
 def check_same_run(run: FullRun, folder: Path, saved: dict) -> None:
-    later = f"{folder} has format {saved['format']}, but this version of nanorl reads formats up to {FORMAT}"
-    require(saved["format"] <= FORMAT, later)
     flags = {"data": f"data, --max-len or --tokenize-fn (or {READING})", "model": "model or tokenizer or template"}
     identity = saved["identity"]
-    if "version" not in saved:  # an earlier release started the run, and may have read its rows differently
-        identity = import_module("nanorl.compat.reading").identity_today(run, folder, saved)
+    if not saved["version"]:
+        say("warning: a release before 0.3 started this run, and read some rows differently. See docs/changelog.md.")
+        today = {identity_before_0_3(file.path, run.cfg): file.info["identity"] for file in run.data.files}
+        identity["data"] = [today.get(then, then) for then in identity["data"]]
     others = [f"--{flags.get(key, key)}" for key, value in identity.items() if run.identity.get(key, value) != value]
     refusal = f"{run.cfg.out} holds a run with another {', '.join(others)}; choose another --out"
     require(not others, ". ".join([refusal, *changes(run, saved)]))

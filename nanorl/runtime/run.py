@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanorl import _with_old_names
 from nanorl.distributed import all_sum, gather
 from nanorl.envs.episodes import conversations
 from nanorl.envs.rewards import Records, Reward, count_left_out, reward_records, summarise
@@ -93,7 +92,6 @@ def score_episodes(run: "FullRun", examples: list[Example], episodes: Episodes) 
     return torch.from_numpy(rewards).view(-1, run.cfg.group_size), metrics
 
 
-@_with_old_names
 @dataclass(frozen=True, kw_only=True)
 class FullRun(Run):
     """A Run that also knows its tokenizer, its rewards, its held-out data and its files."""

@@ -15,9 +15,10 @@ from nanorl.config import Config, Hardware
 from nanorl.distributed import gather, world_size
 from nanorl.envs.episodes import tools_on_offer
 from nanorl.envs.rewards import load_rewards
+from nanorl.errors import require
 from nanorl.io.files import load_function
 from nanorl.io.ranks import local_device
-from nanorl.io.terminal import blame, require, say
+from nanorl.io.terminal import blame, say
 from nanorl.lora import new_adapter, new_token_rows
 from nanorl.model import EMBEDDING, Model, Params
 from nanorl.optim import CRITIC, State, new_state
@@ -95,10 +96,10 @@ def plan(cfg: Config, algo: Algorithm, functions: dict) -> FullRun:
     vocab = source.tokenizer.size
     token_ids = untrained_markers(source) if cfg.lora_rank and chats and not algo.classifier else ()
     if saved:  # a resumed run keeps the vocabulary and the token rows that it started with
-        if token_ids and not saved.get("token_ids"):
+        if token_ids and not saved["token_ids"]:
             say("warning: this run's adapter lacks the end of turn's embedding, so it will hardly learn to stop.")
             say(f"  A new run has it, and can start from this one: --model {cfg.out}")
-        vocab, token_ids = saved.get("vocab", vocab - len(source.tokenizer.late)), tuple(saved.get("token_ids", ()))
+        vocab, token_ids = saved["vocab"] or vocab - len(source.tokenizer.late), tuple(saved["token_ids"])
     sampler = Sampler(vocab, source.tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
     steps = math.ceil((cfg.epochs or 1) * steps_per_epoch(len(data), cfg.batch_size))
     steps = steps if cfg.steps is None else cfg.steps

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanorl.io.terminal import blame, require
+from nanorl.errors import require
+from nanorl.io.terminal import blame
 from nanorl.io.trees import tensors_of
 from nanorl.model import Params
 from nanorl.packing import Updates

@@ -13,12 +13,13 @@ import torch
 from tqdm import tqdm
 
 from nanorl.config import Config
+from nanorl.errors import require
 from nanorl.io.files import build_once, digest, load_function, read_json, write_json
-from nanorl.io.terminal import blame, require, say, staying_here
+from nanorl.io.terminal import blame, say, staying_here
 from nanorl.io.workers import map_on_cores
 from nanorl.packing import Group, Sample, packed_length
 from nanorl.text.closures import describe, state_of
-from nanorl.text.columns import Drop, Remarks, Row, collecting_remarks, has_any, respelled, unused, with_columns
+from nanorl.text.columns import UNUSED_KEY, Drop, Row, collecting_remarks, has_any, respelled, unused, with_columns
 from nanorl.text.encoders import Encoder, checked_groups, encode_with, is_prompt, truncate
 from nanorl.text.formats import contents_digest, format_of, read_rows
 from nanorl.text.tokenizer import Tokenizer, for_row
@@ -63,12 +64,6 @@ def read_example(file: EncodedFile, number: int) -> tuple[Group, dict]:
     return group, json.loads(row or "{}")
 
 
-def remarks_of(file: EncodedFile) -> Remarks:
-    """The remarks on the file's rows, each with its count in front. Old pinned caches have no codes."""
-    counts, codes = file.info["counts"], file.info.get("codes", {})
-    return {f"{n:,} {'row' if n == 1 else 'rows'} {text}": codes.get(text, "") for text, n in counts.items()}
-
-
 def open_encoded(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, custom: str | None) -> EncodedFile:
     """Encode `path`, by the user's function `custom` if there is one, unless the cache has it already."""
     identity = None if cfg.cache_tag else identify(path, cfg, custom)
@@ -96,8 +91,9 @@ def open_encoded(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config, 
         contents = contents_digest(path)
         after = identify(path, cfg, custom, contents)
         require(after == before, f"{path} or its encoder changed while it was being encoded")
-        remarks = {"counts": {text: n for (text, _), n in counts.items()}, "codes": dict(list(counts))}
-        write_json(new / "info.json", {"identity": before, "contents": contents, "without_columns": plain} | remarks)
+        write_json(
+            new / "info.json", {"identity": before, "contents": contents, "without_columns": plain, "counts": counts}
+        )
 
     build_once(folder, build, ["tokens", "index", "rows", "info.json"])
 
@@ -141,7 +137,7 @@ def write_encoded(folder: Path, parts: Iterator[EncodedFile]) -> Counter:
     return counts
 
 
-def encode_row(raw: dict, encode: Encoder, tokenizer: Tokenizer, cfg: Config) -> tuple[list, Remarks]:
+def encode_row(raw: dict, encode: Encoder, tokenizer: Tokenizer, cfg: Config) -> tuple[list, set[str]]:
     """The row's examples, each a group and its notes, and remarks on whatever does not train as it is written."""
     row = Row(plain := with_columns(raw, cfg.columns, cfg.system))
     try:
@@ -149,13 +145,13 @@ def encode_row(raw: dict, encode: Encoder, tokenizer: Tokenizer, cfg: Config) ->
             groups = checked_groups(encode(row, for_row(tokenizer, row), cfg.max_len), tokenizer.size)
         cut = [truncate(group, cfg.max_len) for group in groups]
     except Drop as reason:
-        return [], {f"dropped, since {reason}": getattr(reason, "code", "dropped")}
+        return [], {f"dropped, since {reason}"}
     if any(len(sample.ids) > cfg.max_len for group in groups for sample in group):
-        remarks["cut to --max-len"] = "cut"
+        remarks.add("cut to --max-len")
     spellings = respelled(raw, cfg.columns) | (cfg.columns or {})
     used = {str(spellings.get(key, key)) for key in row.read}
     fate = "which only rewards see" if any(map(is_prompt, groups)) else "which is not used"
-    remarks |= {f'with the key "{path}", {fate}': "unused-key" for path in unused(raw, used)}
+    remarks |= {f'{UNUSED_KEY} "{path}", {fate}' for path in unused(raw, used)}
     return [(group, notes_of(group, plain, keeps_rows(cfg))) for group in cut], remarks
 
 
@@ -166,7 +162,7 @@ def encode_chunk(encode: Encoder, tokenizer: Tokenizer, cfg: Config, chunk: list
     for where, row in chunk:
         with blame(where, UnicodeError, KeyError), staying_here():
             examples, remarks = encode_row(row, encode, tokenizer, cfg)
-        info["remarks"] += [(text, remarks[text], where) for text in sorted(remarks)]
+        info["remarks"] += [(text, where) for text in sorted(remarks)]
         for group, notes in examples:
             middle, end = at + len(group[0].ids), at + sum(len(sample.ids) for sample in group)
             index.append([at, middle, end, len(rows), len(rows) + len(notes), packed_length(group)])
@@ -187,8 +183,8 @@ def encode_file(path: str, encode: Encoder, tokenizer: Tokenizer, cfg: Config) -
     for part in map_on_cores(partial(encode_chunk, encode, tokenizer, cfg), chunks(path), MAX_ROW, state):
         for names, where in part.info["extra"].items():
             require(names == (usual := usual or names), f"{where}: a sample's extra has {names}, but one has {usual}")
-        remarks = [(text, code, first_row.setdefault(text, where)) for text, code, where in part.info["remarks"]]
-        counts = Counter((f"{text} (first: {where.removeprefix(f'{path}, ')})", code) for text, code, where in remarks)
+        remarks = [(text, first_row.setdefault(text, where)) for text, where in part.info["remarks"]]
+        counts = Counter(f"{text} (first: {where.removeprefix(f'{path}, ')})" for text, where in remarks)
         yield replace(part, info={"counts": counts})
 
 

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from nanorl.io.terminal import UserError, blame, require
+from nanorl.errors import UserError, require
+from nanorl.io.terminal import blame
 from nanorl.losses import IGNORE
 from nanorl.packing import Sample, as_sample
-from nanorl.text.columns import collecting_remarks, remark
+from nanorl.text.columns import LEFT_OUT, collecting_remarks, remark
 from nanorl.text.rows import GIVEN, REASONING_KEYS, prompt_of, tools_of
 from nanorl.text.tokenizer import Tokenizer, for_row, for_tools, render
 
@@ -43,12 +44,12 @@ def tokenize(tokenizer: Tokenizer, text: str, hidden: str, add_bos: bool = False
     encoding = tokenizer.backend.encode(text, add_special_tokens=add_bos)
     ids, offsets = encoding.ids, encoding.offsets
     if any(token in text for token in tokenizer.late):
-        remark("listed-token", "with a token that only tokenizer_config.json lists, which gets its id from there")
+        remark("with a token that only tokenizer_config.json lists, which gets its id from there")
     if hidden != text and not tokenizer.parse_special:
         special, pieces = set(tokenizer.special.values()), []
         for id, (start, end) in zip(ids, offsets):
             if quoted := id in special and hidden[start:end] != text[start:end]:
-                remark("quoted", f"in which {text[start:end]} is spelled out; --special-tokens makes it the token")
+                remark(f"in which {text[start:end]} is spelled out; --special-tokens makes it the token")
             pieces.append(tokenizer.literal.encode(text[start:end], add_special_tokens=False).ids if quoted else [id])
         ids, offsets = [id for piece in pieces for id in piece], [o for o, piece in zip(offsets, pieces) for _ in piece]
     return np.array(ids, np.int64), np.array([end for _, end in offsets], np.int64)
@@ -93,7 +94,7 @@ def all_shown(messages: list[dict]) -> Iterator[None]:
     """Around rendering an environment's `messages`. The chat template must not leave out any of them."""
     with blame(f"the environment's messages {messages!r:.300}", UnicodeError), collecting_remarks() as remarks:
         yield
-        lost = [text for text, code in remarks.items() if code == "content-left-out"]
+        lost = [text for text in remarks if text.startswith(f'{LEFT_OUT} "content"')]
         require(not lost, f"a turn {', '.join(sorted(lost))}. Use another role, or --chat-template")
 
 
@@ -161,9 +162,9 @@ def chat_sample(tokenizer: Tokenizer, messages: list[dict], tools: list | None =
         require(end, "the chat template gives an assistant turn no end-of-turn token")
         within, after = text[start : ends[end]], text[ends[end] : following]
         if any(words in after and words not in within for words in closing_texts(messages[turn])):
-            remark("early-end", "in which the chat template ends a turn before its answer, which is then context")
+            remark("in which the chat template ends a turn before its answer, which is then context")
         if turn >= first and messages[turn].get("loss") is False:
-            remark("context-turn", "with an assistant turn that is only context, as the row says")
+            remark("with an assistant turn that is only context, as the row says")
         elif turn >= first:
             labels[begin : end + 1] = ids[begin : end + 1]
     return Sample(ids, labels)
@@ -193,9 +194,9 @@ def with_reasoning(tokenizer: Tokenizer, message: dict) -> dict:
         return message
     rest = {name: value for name, value in message.items() if name != key}
     if known := next((known for known in REASONING_KEYS if known in tokenizer.reasoning_keys), None):
-        remark("reasoning-moved", f'whose "{key}" goes to the chat template as "{known}"')
+        remark(f'whose "{key}" goes to the chat template as "{known}"')
         return rest | {known: message[key]}
-    remark(f"{key}-in-block", f'whose "{key}" is put in a <think> block, since the chat template does not show it')
+    remark(f'whose "{key}" is put in a <think> block, since the chat template does not show it')
     return rest | {"content": f"<think>\n{message[key]}\n</think>\n\n{message['content']}"}
 
 
@@ -207,7 +208,7 @@ def render_chat(tokenizer: Tokenizer, messages: list, tools: list | None, genera
     messages = [with_reasoning(tokenizer, message) for message in messages]
     answers = "".join(message["content"] for message in messages if message["role"] == "assistant")
     if any(tag in tokenizer.special and tag in answers for tag in THINK):
-        remark("think-token", "with a <think> in an answer, which is the special token")
+        remark("with a <think> in an answer, which is the special token")
     # After a prompt that closes the reasoning, there is no place for any.
     if keep_reasoning and "content" not in tokenizer.reasoning_keys and "</think>" not in tokenizer.turn_markers[0]:
         question = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
@@ -215,7 +216,7 @@ def render_chat(tokenizer: Tokenizer, messages: list, tools: list | None, genera
             if message["role"] == "assistant" and "</think>" in (content := message["content"]):
                 opening = "" if "<think>" in content else "<think>\n"  # it was part of the prompt
                 messages[i] = message | {"content": opening + content.replace("</think>", DISGUISED)}
-                remark("reasoning-kept", "whose last reasoning is kept, though the chat template would cut it")
+                remark("whose last reasoning is kept, though the chat template would cut it")
     return render(tokenizer, messages, tools, generate).replace(DISGUISED, "</think>")
 
 
@@ -230,7 +231,7 @@ def remark_on_omissions(tokenizer: Tokenizer, messages: list[dict], tools: list 
             return [traced(item, path, whose) for item in value]
         name = f'"{".".join(path.split(".")[:3])}"{whose}'
         if value is None:
-            remark("null", f"with a null in {name}. If a table filled it in, store that as a JSON string")
+            remark(f"with a null in {name}. If a table filled it in, store that as a JSON string")
         if not isinstance(value, str):
             return value
         pieces = re.split(r"(</?think>|</?tool_response>)", value)  # templates cut at these
@@ -246,17 +247,16 @@ def remark_on_omissions(tokenizer: Tokenizer, messages: list[dict], tools: list 
         for key in sorted(message.keys() - {"role", "tools", GIVEN}):
             count, copy[key] = len(names), traced(message[key], key, whose)
             if len(names) == count and key not in ("content", *REASONING_KEYS) and (key, copy[key]) != ("loss", False):
-                remark("unused-field", f'in which "{key}"{whose} is not used')  # a number or a bool
+                remark(f'in which "{key}"{whose} is not used')  # a number or a bool
         return copy
 
     chat = [traced_message(message) for message in messages], tools and traced(tools, "tools", "")
     shown = set(render_chat(tokenizer, *chat, *options))
     for number, name in enumerate(names):
         if chr(FIRST_TRACER + number % TRACERS) not in shown:
-            code = "content-left-out" if name.startswith('"content"') else "left-out"
-            remark(code, f"in which the chat template leaves out {name}")
+            remark(f"{LEFT_OUT} {name}")
         elif not re.search(USUAL, name):
-            remark("shown-field", f"with {name}, which the chat template shows")
+            remark(f"with {name}, which the chat template shows")
     for name in tokenizer.args:
         if not re.search(rf"\b{re.escape(name)}\b", tokenizer.template):
-            remark("unused-argument", f'with the argument "{name}", which the chat template does not read')
+            remark(f'with the argument "{name}", which the chat template does not read')

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from nanorl import _with_old_names
 from nanorl.errors import UserError, require
 
 FILLED = "_columns"  # the key that lists those which --columns filled
@@ -16,7 +15,6 @@ TARGET_KEYS = {"text", "chosen", "rejected", *ANSWER_KEYS.values()}
 KEYS = {*PROMPT_KEYS, "input", "system", "tools", *TARGET_KEYS}
 
 
-@_with_old_names
 class Row(dict):
     """A dict that records which keys are `read`, so that the others can be reported as unused."""
 
@@ -107,29 +105,25 @@ def unknown_layout(row: dict, expected: str, *keys: str) -> UserError:
     return UserError(f"{expected}, but the row has {keys_of(row)}. Name its keys, as in --columns '{{{pairs}}}'")
 
 
-# ── Remarks tell the user that a row does not train exactly as it is written. Each has a code, for programs to match ──
+# ── Remarks tell the user that a row does not train exactly as it is written ──
 
-Remarks = dict[str, str]  # each text, with its code
-COLLECTED: ContextVar[Remarks] = ContextVar("remarks")
+LEFT_OUT, UNUSED_KEY = "in which the chat template leaves out", "with the key"  # how two kinds of remark begin
+COLLECTED: ContextVar[set[str]] = ContextVar("remarks")
 
 
 class Drop(Exception):
     """An encoder raises it for a row that is well formed but cannot be trained. Such rows are counted and reported."""
 
-    def __init__(self, *reason: object, code: str = "dropped") -> None:
-        super().__init__(*reason)
-        self.code = code
 
-
-def remark(code: str, text: str) -> None:
+def remark(text: str) -> None:
     """`text` continues the sentence "3 rows ...". It is ignored unless remarks are being collected."""
-    COLLECTED.get({})[text] = code
+    COLLECTED.get(set()).add(text)
 
 
 @contextmanager
-def collecting_remarks() -> Iterator[Remarks]:
+def collecting_remarks() -> Iterator[set[str]]:
     """Gives the remarks that this thread makes during the block."""
-    token = COLLECTED.set({})
+    token = COLLECTED.set(set())
     try:
         yield COLLECTED.get()
     finally:

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from nanorl import _with_old_names
 from nanorl.config import Config
 from nanorl.distributed import gather, rank, world_size
-from nanorl.io.terminal import require, say
+from nanorl.errors import require
+from nanorl.io.terminal import say
 from nanorl.packing import Group, packed_length
 from nanorl.run import Example
-from nanorl.text.cache import EncodedFile, open_encoded, read_example, remarks_of
+from nanorl.text.cache import EncodedFile, open_encoded, read_example
+from nanorl.text.columns import UNUSED_KEY
 from nanorl.text.encoders import Encoder
 from nanorl.text.tasks import is_task
 from nanorl.text.tokenizer import Tokenizer
 
 
-@_with_old_names
 @dataclass(frozen=True)
 class Dataset(Sequence):
     """The examples of several files. Each is read from the cache when it is asked for, as its samples and its row."""
@@ -52,12 +52,12 @@ def open_dataset(paths: Sequence, encode: Encoder, tokenizer: Tokenizer, cfg: Co
     """Encode the files or find them in the cache, and print the remarks on their rows."""
     files = [open_encoded(path, encode, tokenizer, cfg, custom) for path in paths]
     for path, file in zip(paths, files):
-        remarks = remarks_of(file)
+        remarks = [f"{n:,} {'row' if n == 1 else 'rows'} {text}" for text, n in file.info["counts"].items()]
         require(len(file.index), f"{path}: no rows left to use: {'; '.join(remarks) or 'the file is empty'}")
         if file.info.get("without_columns"):
             say(f"{path} has none of the keys that --columns names, so it is read without that flag.")
-        for text, code in remarks.items():
-            if not (code == "unused-key" and is_task(path, cfg.cache_dir)):  # its rows have keys for every algorithm
+        for text in remarks:
+            if not (UNUSED_KEY in text and is_task(path, cfg.cache_dir)):  # its rows have keys for every algorithm
                 say(f"{path}: {text}.")
     return Dataset(files)
 

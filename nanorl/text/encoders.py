@@ -9,7 +9,8 @@ from functools import wraps
 
 import numpy as np
 
-from nanorl.io.terminal import blame, require, users_code
+from nanorl.errors import require
+from nanorl.io.terminal import blame, users_code
 from nanorl.losses import IGNORE
 from nanorl.packing import Group, Sample, as_sample, shared_length
 from nanorl.text.chat import chat_ids, chat_sample, scored_sample, text_ids
@@ -43,7 +44,7 @@ def encode_chat(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
 
 def answered(sample: Sample) -> Sample:
     if is_prompt([sample]):
-        raise Drop("the row says that its answer is not to be trained", code="untrained-answer")
+        raise Drop("the row says that its answer is not to be trained")
     return sample
 
 

@@ -13,13 +13,15 @@ from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from nanorl.errors import UserError, require
 from nanorl.io.files import digest
-from nanorl.io.terminal import UserError, blame, import_extra, require
+from nanorl.io.terminal import blame, import_extra
 from nanorl.text.tables import ARROW_ROWS, arrow_rows, parquet_rows, table_rows
 from nanorl.text.values import MAX_ROW, TOO_LONG, Values, parse, utf8
 
 DOCUMENT = 2**21  # characters of a text file that make one row
 ENDINGS = {".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".txt"}
+HUB_NAME = r"[\w.-]+/[\w.-]+"
 DATASET = r"(?P<name>[^:@]+)(@(?P<revision>[^:]+))?(:(?P<config>[^:[]*))??(:(?P<split>([^:[]|\[[^]]*])+))?"
 HELD_OUT = r"(?i)(?<![a-z])(test|testing|eval|evaluation|val|valid|validation|dev)(?![a-z])"
 
@@ -65,7 +67,7 @@ def format_of(path: str) -> str:
     if os.path.isdir(path):
         return "dataset" if has_splits(path) else "folder"
     spec = None if ending_of(path) in ENDINGS or os.path.isfile(path) else re.fullmatch(DATASET, path)
-    named = spec and (re.fullmatch(r"[\w.-]+/[\w.-]+", spec["name"]) or os.path.isdir(spec["name"]))
+    named = spec and (re.fullmatch(HUB_NAME, spec["name"]) or os.path.isdir(spec["name"]))
     return "dataset" if named else ending_of(path)
 
 
@@ -77,7 +79,11 @@ def contents_digest(path: str) -> str:
         return digest(Path(path))
     if parts := text_parts(path):
         return digest([[[digest(Path(file)) for file in files], *rows] for files, *rows in parts])
-    dataset = hub_dataset(path)
+    return arrow_digest(path)
+
+
+def arrow_digest(spec: str) -> str:
+    dataset = hub_dataset(spec)
     return digest([str(dataset.split), *(digest(Path(file["filename"])) for file in dataset.cache_files)])
 
 

@@ -8,7 +8,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from nanorl.io.terminal import UserError, blame, require
+from nanorl.errors import UserError, require
+from nanorl.io.terminal import blame
 from nanorl.text.columns import ANSWER_KEYS, FILLED, PROMPT_KEYS, Drop, is_blank, peek, remark, unknown_layout
 from nanorl.text.values import parse
 
@@ -93,9 +94,9 @@ def as_messages(row: dict, key: str, role: str) -> list[dict]:
         with suppress(UserError):
             if all(map(is_message, items := parse(value))):
                 value = items
-                remark("json-messages", f'whose "{key}" is read as messages in a JSON string')
+                remark(f'whose "{key}" is read as messages in a JSON string')
         if isinstance(value, str) and re.search(r"""["'](role|from)["']: *["'](user|human|assistant|gpt)""", value):
-            remark("not-messages", f'whose "{key}" looks like messages but is not a JSON list, so it is taken as text')
+            remark(f'whose "{key}" looks like messages but is not a JSON list, so it is taken as text')
     if isinstance(value, list) and any(isinstance(item, dict) and item.keys() & {"role", "from"} for item in value):
         return [as_message(item) for item in value]
     as_text(value, f'"{key}"')
@@ -121,21 +122,21 @@ def chat_of(row: dict, answered: bool = True) -> list[dict]:
     require(not row.get("history"), '"history" is not supported; put earlier turns in "messages"')
     key = next((key for key in keys if not is_blank(peek(row, key))), keys[0])
     if key != keys[0]:
-        remark("other-prompt", f'whose "{keys[0]}" is empty, so "{key}" is the prompt')
+        remark(f'whose "{keys[0]}" is empty, so "{key}" is the prompt')
     if key not in ANSWER_KEYS:
         turns = as_json(row[key], key)
         require(isinstance(turns, list) and turns, f'"{key}" must be a list of messages')
         last = turns[-1] if isinstance(turns[-1], dict) else {}
         if not answered and ROLES.get(str(last.get("role") or last.get("from"))) == "assistant":
             turns = turns[:-1]
-            remark("answer-dropped", SAMPLED_ANEW)
+            remark(SAMPLED_ANEW)
         require(turns, "the chat has no prompt")
         return with_system(row, [as_message(turn) for turn in turns])
     messages = as_messages(row, key, "user")
     if (key == "instruction" or "input" in (peek(row, FILLED) or ())) and row.get("input") not in (None, ""):
         messages[-1]["content"] += "\n\n" + as_text(row["input"], '"input"')
     if not any(message["content"].strip() for message in messages):
-        remark("empty-prompt", "with an empty prompt")
+        remark("with an empty prompt")
     if answered:
         answers = present(row, [ANSWER_KEYS[key], *ANSWER_KEYS.values()])
         if not answers and ANSWER_KEYS[key] not in row:
@@ -150,7 +151,7 @@ def joined(prompt: list[dict], answer: list[dict]) -> list[dict]:
     last, first = prompt[-1], answer[0]
     if not last["role"] == first["role"] == "assistant" or "tool_calls" in last:
         return prompt + answer
-    remark("continued", "whose answer continues the prompt's last assistant message")
+    remark("whose answer continues the prompt's last assistant message")
     turn = (
         without_blanks(last, "loss") | first | {"content": last["content"] + first["content"], GIVEN: last["content"]}
     )
@@ -194,7 +195,7 @@ def pair_of(row: dict) -> tuple[list[dict], list[dict], int]:
     answers = a[common]["role"] == b[common]["role"] == "assistant"
     require(answers, "chosen and rejected must share a prompt, and first differ in an assistant message")
     if is_empty(a[common]):
-        remark("empty-chosen", "whose chosen answer is empty, which trains as it is")
+        remark("whose chosen answer is empty, which trains as it is")
     return a, b, common
 
 
@@ -218,7 +219,7 @@ def prompt_of(row: dict) -> list[dict]:
         end = len(messages) - (messages[-1]["role"] == "assistant")
     require(end, "the chat has no prompt")
     if end < len(messages):
-        remark("answer-dropped", SAMPLED_ANEW)
+        remark(SAMPLED_ANEW)
     return messages[:end]
 
 
@@ -228,5 +229,5 @@ def tools_of(row: dict, messages: list[dict]) -> list | None:
     tools, *others = [as_json(offer, "tools") for offer in offers] or [None]
     require(tools is None or isinstance(tools, list), '"tools" must be a list')
     if any(other != tools for other in others):
-        remark("several-tools", 'with several lists of "tools", of which only the first is shown')
+        remark('with several lists of "tools", of which only the first is shown')
     return tools or None

@@ -10,7 +10,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from nanorl.io.terminal import UserError, blame, import_extra, require
+from nanorl.errors import UserError, require
+from nanorl.io.terminal import blame, import_extra
 from nanorl.text.columns import KEYS
 from nanorl.text.values import MAX_ROW, TOO_LONG, Values, as_plain, parse, unique_keys, utf8
 

@@ -17,9 +17,9 @@ from jinja2 import Template, ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from nanorl import _with_old_names
+from nanorl.errors import require
 from nanorl.io.files import read_json, write_json
-from nanorl.io.terminal import blame, require
+from nanorl.io.terminal import blame
 from nanorl.text.columns import remark
 from nanorl.text.rows import REASONING_KEYS, as_json
 
@@ -39,7 +39,6 @@ CHATML = TEMPLATE.replace("OPEN", "'<|im_start|>'").replace("CLOSE", "'<|im_end|
 PLAIN = TEMPLATE.replace("OPEN", "'### '").replace("CLOSE", "eos_token")
 
 
-@_with_old_names
 @dataclass(frozen=True)
 class Tokenizer:
     backend: tokenizers.Tokenizer
@@ -150,7 +149,7 @@ def for_row(tokenizer: Tokenizer, row: dict, **changes: Any) -> Tokenizer:
     state.update(changes, args=tokenizer.args | {k: v for k, v in args.items() if v is not None})
     if twin.args != tokenizer.args:
         del state["turn_markers"], state["reasoning_keys"]
-        remark("template-args", 'with its own "chat_template_kwargs"')
+        remark('with its own "chat_template_kwargs"')
     return twin
 
 

@@ -4,7 +4,8 @@ import torch
 
 from nanorl.bridge.files import to_ours
 from nanorl.bridge.module import Bridge, library, new_bridge
-from nanorl.io.terminal import UserError, blame, require
+from nanorl.errors import UserError, require
+from nanorl.io.terminal import blame
 from nanorl.model import Arch
 from nanorl.weights.families import FAMILIES, is_classifier, read_arch, refuse_quantized, tensor_shapes
 

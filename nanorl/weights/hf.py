@@ -12,8 +12,9 @@ from nanorl.bridge.choose import choose_way_
 from nanorl.bridge.files import load_, to_ours, to_stored, to_theirs
 from nanorl.bridge.module import bridge_of
 from nanorl.compute import Compute
+from nanorl.errors import UserError, require
 from nanorl.io.files import digest, read_json, read_tensors, write_json, write_tensors
-from nanorl.io.terminal import UserError, blame, require, say, waiting_for
+from nanorl.io.terminal import blame, say, waiting_for
 from nanorl.model import EMBEDDING, Arch, Params
 from nanorl.optim import split_critic
 from nanorl.rounding import round_stochastically
@@ -76,7 +77,7 @@ def open_model(name: str, origins: Origins | None = None, impl: str = "auto", ba
     return ModelSpec(config, under.arch, tokenizer, under.generation, name, origins[name], under)
 
 
-def open_folder(folder: Path, name: str, origin: str, impl: str = "auto") -> ModelSpec:
+def open_folder(folder: Path, name: str, origin: str, impl: str) -> ModelSpec:
     config = read_json(folder / "config.json")
     with blame(f"{name}: config.json", KeyError, TypeError):
         arch = choose_arch(config, impl)
@@ -99,7 +100,7 @@ def tokenizer_for(folder: Path, config: dict, generation: dict) -> Tokenizer:
     return replace(tokenizer, extra_stops=(*end_ids(generation), *end_ids(config)), pad=config.get("pad_token_id"))
 
 
-def adapter_base(name: str, origins: Origins, impl: str = "auto", base: str | None = None) -> tuple[ModelSpec, Params]:
+def adapter_base(name: str, origins: Origins, impl: str, base: str | None) -> tuple[ModelSpec, Params]:
     """`base`, or the model in the adapter's own folder, or else the one that it names. Also the adapter's tensors."""
     folder = locate(name, WEIGHTS, origins)
     config, tensors = adapters.read_adapter(folder)
@@ -130,22 +131,21 @@ def checkpoint_base(folder: Path, impl: str = "auto") -> tuple[ModelSpec, Params
     """The model that the checkpoint's run started from, with that run's template. Also tensors, for their names."""
     saved = read_description(folder)
     cfg = saved["settings"]
-    its = {name: at for name, at in saved.get("origins", {}).items() if on_hub(at) or Path(at).is_dir()}
+    its = {name: at for name, at in saved["origins"].items() if on_hub(at) or Path(at).is_dir()}
     with blame("the model that it started from"):
         base = starting_model(cfg | ({} if impl == "auto" else {"model_impl": impl}), its)
-    if "template" in saved:
+    if saved["template"]:
         base = replace(base, tokenizer=with_template(base.tokenizer, saved["template"]))
     return base, split_critic(read_tensors(folder / file_name("params", 0, saved["parts"])))[0]
 
 
 def starting_model(cfg: dict, origins: Origins) -> ModelSpec:
-    """The model that a run with these settings starts from. Those of earlier releases lack some."""
-    impl = cfg.get("model_impl", "auto")
+    """The model that a run with these settings starts from."""
     if cfg["model"] != "tiny":
-        return open_model(cfg["model"], origins, impl, cfg.get("base"))
-    require(not cfg.get("base"), "--base is for an adapter, and a fresh model is none")
+        return open_model(cfg["model"], origins, cfg["model_impl"], cfg["base"])
+    require(not cfg["base"], "--base is for an adapter, and a fresh model is none")
     source = fresh_model(cfg["shape"] or {}, cfg["tokenizer"], origins)
-    return replace(source, arch=choose_arch(source.config, impl))
+    return replace(source, arch=choose_arch(source.config, cfg["model_impl"]))
 
 
 def fresh_model(shape: dict, tokenizer_name: str | None = None, origins: Origins | None = None) -> ModelSpec:
@@ -186,7 +186,7 @@ def checkpoint_weights(folder: Path, base: ModelSpec) -> Params:
         return params
     require(fingerprint(base, start) == saved["identity"]["model"], f"{folder} adapts {base.name}, which has changed")
     wide = {name: tensor.float() for name, tensor in start.items()}
-    return merge(wide, params, tuple(saved.get("token_ids", ())))
+    return merge(wide, params, tuple(saved["token_ids"]))
 
 
 def fingerprint(source: ModelSpec, weights: Params) -> str:

@@ -10,7 +10,7 @@ from huggingface_hub.utils import disable_progress_bars
 from safetensors import safe_open
 
 from nanorl.io.terminal import EXPECTED, blame, waiting_for
-from nanorl.weights.snapshot import own_files, read_description
+from nanorl.weights.snapshot import LaterFormat, own_files, read_description
 
 Origins = dict[str, str]  # what each model's name resolved to when it was first used: NAME@COMMIT, or an absolute path
 
@@ -71,6 +71,10 @@ def exported_step(out: Path) -> int | None:
 def last_saved(out: str | None) -> dict:
     """The newest state.json of the run that can be read, if any. A resumed run keeps the choices in it."""
     for folder in reversed(checkpoints(Path(out)) if out else []):
-        with suppress(*EXPECTED):
+        try:
             return read_description(folder)
+        except LaterFormat:
+            raise
+        except EXPECTED:
+            continue
     return {}

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from nanorl.distributed import _IN_COLLECTIVE, rank, world_size
+from nanorl.distributed import IN_COLLECTIVE, rank, world_size
 from nanorl.io.trees import tensors_of, with_tensors
 from nanorl.model import Params
 from nanorl.optim import State
@@ -63,7 +63,7 @@ def gather_and_cast(tensor: Any, dtype: torch.dtype = torch.float32) -> Tensor:
     if not is_split(tensor):
         return round_stochastically(tensor, dtype)
     rows = round_stochastically(local_part(tensor), dtype, tensor.shape, own_rows(len(tensor)))
-    with _IN_COLLECTIVE:
+    with IN_COLLECTIVE:
         return from_rows(rows, tensor.shape, tensor.device_mesh).full_tensor()
 
 

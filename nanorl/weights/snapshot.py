@@ -17,8 +17,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from nanorl.distributed import rank
+from nanorl.errors import UserError, require
 from nanorl.io.files import SUMS, checksums, find_damage, read_json, read_tensors, sync, write_tensors
-from nanorl.io.terminal import blame, require
+from nanorl.io.terminal import blame
 from nanorl.io.trees import outline, rebuild, tensors_of, types_of
 from nanorl.model import Params
 from nanorl.optim import State
@@ -30,6 +31,10 @@ KINDS = {"params": "params/", "mean": "/mean/", "square": "/square/", "optimizer
 OWN = "algorithm"  # starts the paths of an algorithm's own tensors, and names their outline
 TEMPORARY = r"\.tmp\w{6}"  # what safetensors leaves if it is killed
 OWN_FILE = re.compile(rf"state\.json|{SUMS}|{TEMPORARY}|({'|'.join(KINDS)})(-\d+-of-\d+)?\.safetensors")
+
+
+class LaterFormat(UserError):
+    """Such a checkpoint is not damaged, so a run must not pass over it."""
 
 
 class Snapshot(NamedTuple):
@@ -101,12 +106,22 @@ def remove(folder: Path) -> None:
 
 
 def read_description(folder: Path) -> dict:
-    """state.json, checked, unless it is of a later format."""
+    """state.json, checked and upgraded. One of a later format is refused."""
     saved = read_json(folder / "state.json")
     require(isinstance(saved, dict) and isinstance(saved.get("format"), int), "state.json names no format")
-    if saved["format"] <= FORMAT:
-        verify_files(folder, saved, ["state.json"])
-    return {"parts": 1} | saved
+    if saved["format"] > FORMAT:
+        raise LaterFormat(f"{folder} has format {saved['format']}, but this nanorl reads formats up to {FORMAT}")
+    verify_files(folder, saved, ["state.json"])
+    with blame("state.json", KeyError, TypeError):
+        return upgraded(saved)
+
+
+def upgraded(saved: dict) -> dict:
+    """A state.json of any release, with the keys that it predates. Each gets the value that its run had."""
+    absent: dict = dict(version=None, parts=1, origins={}, inputs={}, template=None, token_ids=[], vocab=None)
+    identity = {"eval-share": 0.0, "data-weights": []} | saved["identity"]
+    settings = {"model_impl": "auto", "base": None} | saved["settings"]
+    return absent | saved | {"identity": identity, "settings": settings}
 
 
 def verify_files(folder: Path, saved: dict, names: list[str]) -> None:

@@ -1,14 +1,19 @@
 """Today's package against what each release's own code gave. pin.py wrote those files, and they never change."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
+import datasets
 import pin
 import pytest
 from helpers import ROOT, example, fit, launch, metrics, weights
 from safetensors.torch import load_file
 from torch.testing import assert_close
+
+from nanorl.errors import UserError
+from nanorl.io.files import digest
 
 HERE = Path(__file__).parent
 RUNS = json.loads((HERE / "d6bea02/runs.json").read_text())
@@ -32,7 +37,7 @@ def assert_same_numbers(lines, tensors, expected_lines, expected_tensors):
 
 
 def assert_resumed(said):
-    assert "Resuming out after step 2" in said and "change" not in said and "anew" not in said
+    assert "Resuming out after step 2" in said and not re.search("changes|changed|anew", said)
     assert_same_numbers(metrics(), weights("out"), metrics("expected"), weights("expected"))
 
 
@@ -59,3 +64,31 @@ def test_a_stored_checkpoint_resumes_to_its_releases_numbers(stored, rows, capsy
 def test_a_stored_sharded_checkpoint_resumes_on_two_ranks():
     copy_here("d6bea02/sharded")
     assert_resumed(launch(RESUME, ranks=2, script=ROOT / "docs/examples/moving_reference.py"))
+
+
+@pytest.mark.parametrize("flag", ["--eval-share 0.3 --eval-data", "--data-weights 1"])
+def test_a_format_1_run_refuses_a_setting_that_it_predates(flag):
+    copy_here("f671fa8/format-1")
+    with pytest.raises(UserError, match=f"another {flag.split()[0]}"):
+        fit(RESUME, flag)
+
+
+def test_a_format_1_checkpoint_opens_as_a_model():
+    copy_here("f671fa8/format-1")
+    fit("--model out --data sums.jsonl --steps 0 --out again")
+    saved = load_file("out/checkpoints/step-000002/params.safetensors")
+    assert_close(weights("again"), {name: saved[name] for name in saved if "critic." not in name}, atol=0, rtol=0)
+
+
+def test_a_run_on_a_data_set_resumes_from_before_0_3_with_a_warning(capsys):
+    """Those releases knew a data set by its Arrow files."""
+    copy_here()
+    Path("my/set").mkdir(parents=True)
+    shutil.copy("sums.jsonl", "my/set/train.jsonl")
+    fit(flags := "--model tiny --data my/set", "--steps 1")
+    dataset, path = datasets.load_dataset("my/set", split="train"), Path("out/checkpoints/step-000001/state.json")
+    contents = digest(["train", digest(Path(dataset.cache_files[0]["filename"]))])
+    saved = json.loads(path.read_text())
+    identity = {"data": [digest([contents, 1024, "", ""])]}
+    path.write_text(json.dumps(dict(format=1, state=saved["state"], identity=identity, settings=saved["settings"])))
+    assert len(fit(flags, "--steps 2")) == 2 and "a release before 0.3" in capsys.readouterr().out

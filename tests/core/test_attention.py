@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
-from nanorl.attention import _by_tiles, _by_windows, _suits_flex, _tiles, sees
+from nanorl.attention import _by_spans, _by_tiles, _suits_flex, _tiles, sees
 from nanorl.compute import Compute
 from nanorl.model import Arch
 from nanorl.packing import TILE, Layout, as_sample, pack
@@ -64,20 +64,20 @@ def assert_right(batch, attention, tolerance=1e-4):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_windows_give_each_samples_own_attention_and_gradient(shape):
     batch = batch_of(shape)
-    assert_right(batch, _by_windows(COMPUTE, batch))
+    assert_right(batch, _by_spans(COMPUTE, batch))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_so_do_the_wider_windows_of_a_gpu(shape):
     batch = batch_of(shape)
-    assert_right(batch, _by_windows(ON_GPU, batch))
+    assert_right(batch, _by_spans(ON_GPU, batch))
 
 
 @pytest.mark.parametrize("compute, count", [(COMPUTE, 16), (ON_GPU, 2)])
 def test_short_samples_share_a_call(compute, count, monkeypatch):
     batch, calls, real = batch_of([(8, 8)] * 128), [], F.scaled_dot_product_attention
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or real(*a, **k))
-    _by_windows(compute, batch)(*inputs(batch))
+    _by_spans(compute, batch)(*inputs(batch))
     assert len(calls) == count
 
 
@@ -111,11 +111,11 @@ def test_flex_attention_gives_the_same_numbers_and_compiles_once():
         batch = batch_of(shape)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             ours = _by_tiles(replace(COMPUTE, compiled=True), batch)(*inputs(batch))
-        assert_close(ours, _by_windows(COMPUTE, batch)(*inputs(batch)), atol=1e-4, rtol=0)
+        assert_close(ours, _by_spans(COMPUTE, batch)(*inputs(batch)), atol=1e-4, rtol=0)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("way", [_by_tiles, _by_windows])
+@pytest.mark.parametrize("way", [_by_tiles, _by_spans])
 def test_both_ways_are_right_on_cuda(way):
     compute = replace(COMPUTE, compiled=True, layout=replace(COMPUTE.layout, device=torch.device("cuda")))
     for shape in SHAPES:

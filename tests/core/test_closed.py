@@ -5,12 +5,12 @@ import ast
 import pytest
 from helpers import ROOT
 
-ORDER = ["core", "io", "text", "bridge", "weights", "envs", "runtime", "commands", "compat"]
+ORDER = ["core", "io", "text", "bridge", "weights", "envs", "runtime", "commands"]
 COMMANDS = ("generate", "show", "plot", "bpe")
 FILES = [path for path in sorted(ROOT.glob("nanorl/**/*.py")) if path.name != "train.py"]
 # The parts of the standard library that the core may use. None of them reads a file or prints.
 PURE = "__future__ collections contextlib dataclasses functools itertools math typing uuid".split()
-EXCEPTIONS = {"distributed": ["os", "threading"], "__init__": ["importlib", "sys", "types"]}
+EXCEPTIONS = {"distributed": ["os", "threading"]}
 
 
 def place_of(module):

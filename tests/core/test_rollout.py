@@ -14,7 +14,7 @@ from nanorl import rollout
 from nanorl.compute import Compute
 from nanorl.config import Config
 from nanorl.experience import sample_episodes
-from nanorl.kv_cache import _Session
+from nanorl.kv_cache import Session
 from nanorl.losses import IGNORE
 from nanorl.packing import Layout, as_sample
 from nanorl.rollout import Reply, Sampler, torch_rollout, trim
@@ -67,7 +67,7 @@ def test_cached_decoding_equals_the_full_forward_pass(family):
 def test_any_prompts_may_follow_those_in_the_cache(slots, graphs):
     """Each call's prompts repeat, extend, cut or change earlier sequences, and come in any order and number."""
     model, folder = hf_model("model", "llama")
-    source, random, session = open_model(str(folder)), np.random.RandomState(slots), _Session({})
+    source, random, session = open_model(str(folder)), np.random.RandomState(slots), Session({})
     weights, compute, earlier = read_weights(source), replace(COMPUTE, decode_rows=slots), [np.arange(30, 50)]
     for _ in range(6):
         prompts = [earlier[-random.randint(min(len(earlier), 9)) - 1] for _ in range(random.randint(1, 6))]
@@ -82,7 +82,7 @@ def test_any_prompts_may_follow_those_in_the_cache(slots, graphs):
 @pytest.mark.parametrize("before", [0.1, float("nan")])
 def test_keys_and_values_of_other_weights_are_never_used(before, graphs):
     source, prompts, uniform, kept = fresh_model({}), [np.arange(30, 50), np.arange(30, 33)], torch.rand(2, 3, 9), {}
-    weights, other, sessions = read_weights(source), read_weights(source), [_Session(kept), _Session(kept)]
+    weights, other, sessions = read_weights(source), read_weights(source), [Session(kept), Session(kept)]
     expected = torch_rollout(source.arch, COMPUTE, SAMPLER, weights, prompts, uniform)
     for first, second in [(kept, kept), sessions, (sessions[0], kept)]:
         nudge_(other, before)
@@ -94,7 +94,7 @@ def test_keys_and_values_of_other_weights_are_never_used(before, graphs):
 
 
 def test_a_call_that_fails_leaves_no_half_read_prompt(monkeypatch, graphs):
-    source, session = fresh_model({}), _Session({})
+    source, session = fresh_model({}), Session({})
     call = source.arch, COMPUTE, SAMPLER, read_weights(source), [np.arange(30, 50)], torch.rand(1, 2, 9)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr("nanorl.kv_cache.transformer", None)

@@ -164,9 +164,19 @@ def test_without_reset_a_row_needs_a_prompt_and_no_data_means_the_built_in_task(
     assert (cfg.steps, cfg.max_new_tokens) == (18, 20)
 
 
-def test_a_reset_with_no_seed_is_left_alone_and_that_is_said(game, capsys, short_task):
-    fit(game, changed("reset(self)", "1 / 0"), "--dry-run")
-    assert re.search("(?s)takes no seed.*400 examples.*word in this list", capsys.readouterr().out)
+def test_a_reset_that_takes_no_seed_is_an_error(game):
+    with pytest.raises(UserError, match="the seed .*TypeError.*reset"):
+        fit(game, changed("reset(self)", "1 / 0"), "--dry-run --steps 1")
+
+
+@pytest.mark.parametrize("decorator, first", [("classmethod", "cls, "), ("staticmethod", "")])
+def test_reset_may_be_a_class_method_or_a_static_one(game, decorator, first, capsys):
+    Path("other.py").write_text(
+        "class Env:\n    def __init__(self, row): pass\n    def step(self, reply): return [], 1, True\n"
+        f"    @{decorator}\n    def reset({first}seed): return [dict(role='user', content='My problem.')]\n"
+    )
+    fit(game, "--env other.py:Env --dry-run --steps 1")
+    assert "My problem." in capsys.readouterr().out
 
 
 def test_with_no_data_it_needs_steps_and_an_algorithm_that_samples(game):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from nanorl.io.terminal import UserError, one_line_errors
+from nanorl.errors import UserError
+from nanorl.io.terminal import one_line_errors
 
 
 def test_running_out_of_memory_names_the_flags():

@@ -40,8 +40,8 @@ def test_weights_and_state_are_counted_to_the_byte(fresh, rows, algo, flags):
 def test_a_reward_model_and_the_cache_are_counted(fresh, monkeypatch):
     judge, folder = hf_model("judge", "llama", "SequenceClassification", num_labels=1)
     run, state = setup(job("grpo", fresh), "--beta 0 --batch-size 11 --decode-rows 24 --reward", folder)
-    made, real = [], rollout._load_
-    monkeypatch.setattr(rollout, "_load_", lambda *args: made.append(args[2]) or real(*args))
+    made, real = [], rollout.load_prompts_
+    monkeypatch.setattr(rollout, "load_prompts_", lambda *args: made.append(args[2]) or real(*args))
     prepare(run, state)
     assert estimate(run, 1)["frozen models"] == 4 * judge.num_parameters()
     assert estimate(run, 1)["KV cache"] == approx(

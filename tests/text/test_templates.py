@@ -148,14 +148,14 @@ def test_the_chat_flags_hold_for_training_sampling_evaluation_and_generate(fresh
     write_rows("a.jsonl", rows)
     Path("flags.yaml").write_text("template-args: {enable_thinking: false}\nsystem: '- BRIEF'\ncolumns: {question: q}")
     flags = f"--model {fresh} --data a.jsonl --config flags.yaml --chat-template {FOLDER / 'qwen3.jinja'}"
-    seen, real = [], generate._schedule
+    seen, real = [], generate.schedule
 
     def spy(model, compute, sampler, prompts, *rest):
         seen.extend(prompt.tolist() for prompt in prompts)
         return real(model, compute, sampler, prompts, *rest)
 
-    monkeypatch.setattr("nanorl.rollout._schedule", spy)
-    monkeypatch.setattr(generate, "_schedule", spy)
+    monkeypatch.setattr("nanorl.rollout.schedule", spy)
+    monkeypatch.setattr(generate, "schedule", spy)
     fit(flags, "--algo grpo --reward number --max-new-tokens 2 --eval-data a.jsonl")
     generate.main(words("--model out/model --max-new-tokens 2 --data a.jsonl --columns '{question: q}'"))
     generate.main("--model out --max-new-tokens 2 --prompt 1+1".split())

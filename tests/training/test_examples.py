@@ -222,7 +222,7 @@ def test_each_has_at_most_30_lines_of_code(path):
     assert code_lines(path) <= 30
 
 
-BLOCKED = [f"nanorl.{folder}" for folder in "io text weights envs runtime compat".split()]
+BLOCKED = [f"nanorl.{folder}" for folder in "io text weights envs runtime".split()]
 BLOCKED += "tokenizers huggingface_hub safetensors tyro yaml jinja2 httpx2 tqdm transformers".split()
 
 

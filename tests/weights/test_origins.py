@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import peft
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -249,64 +247,6 @@ def as_the_first_release_wrote(out):
         saved = json.loads(path.read_text())
         del saved["identity"]["eval-share"]
         path.write_text(json.dumps({"format": 1} | {key: saved[key] for key in ("state", "identity", "settings")}))
-
-
-@pytest.mark.parametrize(
-    "change, cause",
-    [
-        ({"source": "x", "Input": "<|im_end|>"}, None),
-        ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "reasoning_content": "c", "id": "d"}]}, None),
-        ({"prompt": chat("a", "b", "c")}, "only context"),
-        ({"prompt": "", "question": "a"}, "is the prompt"),
-        ({"completion": json.dumps(chat("a", "b")[1:])}, "JSON string"),
-        ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "reasoning": "c"}]}, '"reasoning" is put'),
-        ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "loss": False}]}, "not to be trained"),
-        ({"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
-    ],
-)
-def test_a_run_of_the_first_release_resumes_unless_it_read_its_rows_wrongly(fresh, change, cause):
-    flags = job("sft", fresh), "--lr-floor 1"
-    write_rows("sums.jsonl", [{"prompt": "a", "completion": "b"} | more for more in ({}, change)])
-    fit(*flags, "--steps 1")
-    as_the_first_release_wrote("out")
-    if cause is None:
-        fit(*flags, "--steps 2")
-        fit(*flags, "--steps 2 --out whole")
-        assert same_weights("out", "whole")
-        return
-    with pytest.raises(UserError, match=f"earlier release.*{cause}.*line 2.*--model out/checkpoints/step-000001"):
-        fit(*flags, "--steps 2")
-    fit(*flags, "--model out/checkpoints/step-000001 --steps 0 --out next")
-    assert same_weights("out", "next")
-
-
-def json_column():
-    table = pa.table({"question": ["Q", "R"], "answer": ["A", "B"], "more": pa.array(["4", '"x"'], pa.json_())})
-    pq.write_table(table, "unused.parquet")
-    pq.write_table(table.drop_columns("answer").rename_columns(["question", "answer"]), "used.parquet")
-
-
-@pytest.mark.parametrize(
-    "name, text, cause",
-    [
-        ("a.csv", "question, answer\nQ, A\n", None),
-        ("unused.parquet", None, None),
-        ("a.csv", 'question,answer,"a, b"\nQ,  A,\n', "line 2: \"answer\" was read as 'A', but is '  A'"),
-        ("used.parquet", None, "row 2: \"answer\" was read as '\"x\"', but is 'x'"),
-        ("a.jsonl", json.dumps({"prompt": chat("Q", "It is"), "completion": " A"}), "continues the prompt's"),
-    ],
-)
-def test_so_does_a_run_of_the_second(fresh, name, text, cause):
-    Path(name).write_text(text) if text else json_column()
-    flags = "--lr-floor 1 --model", fresh, "--data", name
-    fit(*flags, "--steps 1")
-    saved = json.loads((path := Path("out/checkpoints/step-000001/state.json")).read_text())
-    path.write_text(json.dumps({key: value for key, value in saved.items() if key != "version"} | {"format": 1}))
-    if cause is None:
-        assert len(fit(*flags, "--steps 2")) == 2
-    else:
-        with pytest.raises(UserError, match=f"earlier release.*{cause}.*--model out/checkpoints/step-000001"):
-            fit(*flags, "--steps 2")
 
 
 def test_a_first_release_adapter_on_a_base_model_resumes_as_it_was(monkeypatch, capsys):
