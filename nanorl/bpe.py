@@ -9,9 +9,8 @@ from nanorl.errors import require
 from nanorl.io.files import publish
 from nanorl.io.terminal import blame, run_main
 from nanorl.runtime.flags import join_repeats, parse_flags
-from nanorl.text.columns import with_columns
 from nanorl.text.formats import read_rows
-from nanorl.text.rows import REASONING_KEYS, as_text, chat_of
+from nanorl.text.rows import REASONING_KEYS, as_text, chat_of, with_columns
 from nanorl.text.tasks import task_files
 from nanorl.text.tokenizer import train_tokenizer, write_tokenizer
 

@@ -20,18 +20,17 @@ from nanorl.io.terminal import blame, printable, run_main, say
 from nanorl.kv_cache import Session
 from nanorl.model import Model
 from nanorl.rollout import Sampler, schedule
-from nanorl.runtime.checks import check_values
 from nanorl.runtime.evaluate import answer_questions
-from nanorl.runtime.flags import given_flags
+from nanorl.runtime.flags import check_values, given_flags
 from nanorl.runtime.inputs import empty_rows, open_questions, with_chat_flags
 from nanorl.runtime.report import append, summary
 from nanorl.runtime.run import FullRun
 from nanorl.runtime.setup import choose_compute
 from nanorl.text.chat import chat_ids
 from nanorl.text.tokenizer import Tokenizer
-from nanorl.weights.families import is_classifier
+from nanorl.weights.checkpoints import last_saved
+from nanorl.weights.configs import is_classifier
 from nanorl.weights.hf import frozen, open_model, read_weights
-from nanorl.weights.origins import last_saved
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import nanorl.runtime as runtime
 import train
 from nanorl.distributed import rank
-from nanorl.io.ranks import process_group
+from nanorl.io.processes import process_group
 from nanorl.optim import Optimizer
 from nanorl.weights.sharding import working_copy_
 

@@ -19,12 +19,12 @@ from torch.testing import assert_close
 
 import train
 from nanorl.optim import views
-from nanorl.runtime.checks import check_values
+from nanorl.runtime.flags import check_values
 from nanorl.runtime.flags import configure as configure_for
 from nanorl.runtime.setup import load_weights, plan
 from nanorl.text.data import batch_numbers, take
 from nanorl.text.tokenizer import train_tokenizer, write_tokenizer
-from nanorl.weights.origins import checkpoints, step_of
+from nanorl.weights.checkpoints import checkpoints, step_of
 
 ROOT = Path(__file__).parent.parent
 PATHS = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}

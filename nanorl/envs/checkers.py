@@ -10,9 +10,8 @@ from decimal import Decimal
 from fractions import Fraction
 
 from nanorl.envs import math_worker
-from nanorl.envs.answers import final_answer, final_number, has_words, number_in, without_reasoning
+from nanorl.envs.answers import final_answer, final_number, has_words, is_ambiguous, number_in, without_reasoning
 from nanorl.envs.math_worker import same_number
-from nanorl.envs.numerals import is_ambiguous
 from nanorl.errors import UserError, require
 from nanorl.io.terminal import import_extra, say
 from nanorl.text.rows import as_text

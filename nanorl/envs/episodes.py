@@ -23,9 +23,8 @@ from nanorl.io.terminal import GRACE, blame
 from nanorl.losses import IGNORE
 from nanorl.run import Example
 from nanorl.text.chat import observation_ids, opening_ids
-from nanorl.text.rows import as_message, has_prompt
+from nanorl.text.rows import MAX_ROW, as_message, has_prompt
 from nanorl.text.tokenizer import Tokenizer, decode
-from nanorl.text.values import MAX_ROW
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,12 +27,10 @@ from nanorl.model import Model
 from nanorl.packing import pack
 from nanorl.run import Example
 from nanorl.text.chat import scored_sample
-from nanorl.text.columns import LEFT_OUT, collecting_remarks
-from nanorl.text.rows import prompt_of, tools_of
+from nanorl.text.rows import LEFT_OUT, collecting_remarks, prompt_of, tools_of
 from nanorl.text.tokenizer import Tokenizer, decode
-from nanorl.weights.families import is_classifier
-from nanorl.weights.hf import fingerprint, frozen, open_model, read_weights
-from nanorl.weights.origins import Origins
+from nanorl.weights.configs import is_classifier
+from nanorl.weights.hf import Origins, fingerprint, frozen, open_model, read_weights
 
 Reward = Callable[[list[str], list[dict]], list[float | None]]  # the same over many completions and their rows
 CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"

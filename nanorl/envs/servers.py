@@ -18,7 +18,7 @@ from torch import Tensor
 from nanorl.compute import Compute
 from nanorl.config import Config
 from nanorl.errors import UserError, require
-from nanorl.io.ranks import on_first_rank
+from nanorl.io.processes import on_first_rank
 from nanorl.io.terminal import hidden_url, say, waiting_for
 from nanorl.model import Params
 from nanorl.rollout import Reply, Sampler, trim

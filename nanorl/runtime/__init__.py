@@ -9,8 +9,7 @@ from nanorl.runtime.launch import Result, run_call, run_command
 from nanorl.runtime.report import count_tokens, over_updates, reporter
 from nanorl.runtime.run import FullRun, verify_server
 from nanorl.runtime.steps import checked_result, draw, own_state, split_seconds
-from nanorl.text.columns import Drop
 from nanorl.text.data import whole_batch
 from nanorl.text.encoders import encode_answer, encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
-from nanorl.text.rows import prompt_of
+from nanorl.text.rows import Drop, prompt_of
 from nanorl.weights.sharding import own_shard, working_copy_

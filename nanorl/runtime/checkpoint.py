@@ -20,7 +20,7 @@ from nanorl import __version__
 from nanorl.distributed import gather, rank, world_size
 from nanorl.errors import UserError, require
 from nanorl.io.files import replace_folder, sync
-from nanorl.io.ranks import on_first_rank, together
+from nanorl.io.processes import on_first_rank, together
 from nanorl.io.terminal import EXPECTED, RankError, Stopped, blame, is_out_of_memory, say, show
 from nanorl.io.trees import outline, tensors_of
 from nanorl.optim import State
@@ -28,9 +28,8 @@ from nanorl.runtime.flags import settings
 from nanorl.runtime.report import EVAL_LOG, LOGS, how_to_resume, read_log
 from nanorl.runtime.run import FullRun
 from nanorl.runtime.signals import deferred_signals, handling, on_signal, stop
-from nanorl.weights.origins import checkpoints, step_of
+from nanorl.weights.checkpoints import Snapshot, checkpoints, plain_tensors, remove, snapshot, step_of, write_part
 from nanorl.weights.sharding import local_part
-from nanorl.weights.snapshot import Snapshot, plain_tensors, remove, snapshot, write_part
 
 KEEP = 2
 

@@ -6,11 +6,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from nanorl.bridge.files import to_theirs
-from nanorl.bridge.module import bridge_of
+from nanorl.bridge.module import bridge_of, to_theirs
 from nanorl.errors import require
 from nanorl.io.files import digest, publish, read_json, write_json
-from nanorl.io.ranks import on_first_rank
+from nanorl.io.processes import on_first_rank
 from nanorl.io.terminal import say
 from nanorl.model import Params
 from nanorl.optim import State, split_critic

@@ -22,17 +22,15 @@ from nanorl.io.terminal import EXPECTED, blame, say
 from nanorl.run import Algorithm
 from nanorl.text.cache import read_example
 from nanorl.text.chat import THINK
-from nanorl.text.columns import FILLED, with_columns
 from nanorl.text.data import Dataset, count_repeated, open_dataset, split_off
 from nanorl.text.encoders import encode_prompt, is_prompt, with_offered_tools, with_optional_prompt
 from nanorl.text.formats import read_rows
-from nanorl.text.rows import has_prompt, prompt_of
+from nanorl.text.rows import FILLED, has_prompt, prompt_of, with_columns
 from nanorl.text.tasks import HELD_OUT_ROWS, rows_file, task_files
 from nanorl.text.tokenizer import Tokenizer, qwen2_would_differ, with_template
-from nanorl.weights.configs import classifier_name
-from nanorl.weights.families import is_classifier
-from nanorl.weights.hf import ModelSpec, end_ids, open_model, starting_model
-from nanorl.weights.origins import Origins, is_checkpoint, on_hub
+from nanorl.weights.checkpoints import is_checkpoint
+from nanorl.weights.configs import classifier_name, is_classifier
+from nanorl.weights.hf import ModelSpec, Origins, end_ids, on_hub, open_model, starting_model
 
 
 def with_chat_flags(source: ModelSpec, cfg: Config) -> ModelSpec:

@@ -13,19 +13,18 @@ from nanorl.config import Config
 from nanorl.distributed import world_size
 from nanorl.envs.servers import wait_for_server
 from nanorl.errors import require
-from nanorl.io.ranks import local_device, on_first_rank, process_group
+from nanorl.io.processes import local_device, on_first_rank, process_group
 from nanorl.io.terminal import say
 from nanorl.run import Algorithm
 from nanorl.runtime.checkpoint import explain_failure, require_finite
-from nanorl.runtime.checks import check_values
 from nanorl.runtime.dry_run import preview, show_estimate
 from nanorl.runtime.export import export, gathered
-from nanorl.runtime.flags import as_list, configure, resolve
+from nanorl.runtime.flags import as_list, check_values, configure, resolve
 from nanorl.runtime.report import how_to_resume, next_commands, read_log
 from nanorl.runtime.resume import claim_folder, resume_
 from nanorl.runtime.setup import load_weights, plan
 from nanorl.runtime.signals import stop
-from nanorl.text.tables import rows_in_memory
+from nanorl.text.formats import rows_in_memory
 from nanorl.text.tasks import rows_file
 from nanorl.weights.sharding import new_mesh
 

@@ -18,7 +18,7 @@ from nanorl.config import Config, Hardware
 from nanorl.distributed import gather, rank, world_size
 from nanorl.errors import UserError, require
 from nanorl.io.files import sync
-from nanorl.io.ranks import on_first_rank, together
+from nanorl.io.processes import on_first_rank, together
 from nanorl.io.terminal import say
 from nanorl.io.trees import outline
 from nanorl.optim import State
@@ -28,8 +28,16 @@ from nanorl.runtime.report import EVAL_LOG, LOGS
 from nanorl.runtime.run import FullRun
 from nanorl.text.cache import identify
 from nanorl.text.formats import HUB_NAME, arrow_digest, format_of
-from nanorl.weights.origins import checkpoints, exported_step
-from nanorl.weights.snapshot import file_names, read_description, read_pieces, read_state_, remove, verify_files
+from nanorl.weights.checkpoints import (
+    checkpoints,
+    file_names,
+    read_description,
+    read_pieces,
+    read_state_,
+    remove,
+    verify_files,
+)
+from nanorl.weights.hf import exported_step
 
 READING = "--columns, --system, --template-args or --special-tokens"
 # Flags that leave a finished run's result as it is. A model or data that differs is refused by its contents.

@@ -18,7 +18,7 @@ from nanorl.envs.episodes import conversations
 from nanorl.envs.rewards import Records, Reward, count_left_out, reward_records, summarise
 from nanorl.envs.servers import check_server, loaded_server, mismatch
 from nanorl.experience import Episodes
-from nanorl.io.ranks import failing_together, together
+from nanorl.io.processes import failing_together, together
 from nanorl.model import Model, Params
 from nanorl.optim import split_critic
 from nanorl.packing import Updates, distinct, per_token
@@ -26,8 +26,7 @@ from nanorl.rounding import rounded
 from nanorl.run import Example, Run, infer, policy, policy_logprobs
 from nanorl.text.data import Dataset
 from nanorl.weights.adapters import merge
-from nanorl.weights.hf import ModelSpec
-from nanorl.weights.origins import Origins
+from nanorl.weights.hf import ModelSpec, Origins
 
 
 @dataclass

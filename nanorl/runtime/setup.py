@@ -17,7 +17,7 @@ from nanorl.envs.episodes import tools_on_offer
 from nanorl.envs.rewards import load_rewards
 from nanorl.errors import require
 from nanorl.io.files import load_function
-from nanorl.io.ranks import local_device
+from nanorl.io.processes import local_device
 from nanorl.io.terminal import blame, say
 from nanorl.lora import new_adapter, new_token_rows
 from nanorl.model import EMBEDDING, Model, Params
@@ -25,8 +25,8 @@ from nanorl.optim import CRITIC, State, new_state
 from nanorl.packing import Layout
 from nanorl.rollout import Sampler
 from nanorl.run import Algorithm
-from nanorl.runtime.checks import check_flags, check_sampling, ignored_flags
 from nanorl.runtime.fallback import Fallback
+from nanorl.runtime.flags import check_flags, check_sampling, ignored_flags
 from nanorl.runtime.inputs import has_chats, input_digests, open_data, open_policy_and_teacher, untrained_markers
 from nanorl.runtime.run import FullRun, server_engine
 from nanorl.runtime.steps import first_state
@@ -34,9 +34,9 @@ from nanorl.text.data import steps_per_epoch
 from nanorl.text.encoders import is_prompt
 from nanorl.text.rows import has_prompt
 from nanorl.text.tokenizer import decode
+from nanorl.weights.checkpoints import last_saved
 from nanorl.weights.configs import without_head
-from nanorl.weights.hf import fingerprint, frozen, read_weights
-from nanorl.weights.origins import last_saved, on_hub
+from nanorl.weights.hf import fingerprint, frozen, on_hub, read_weights
 from nanorl.weights.sharding import by_rows, from_rows, gather_and_cast, own_rows
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -15,15 +15,24 @@ from tqdm import tqdm
 from nanorl.config import Config
 from nanorl.errors import require
 from nanorl.io.files import build_once, digest, load_function, read_json, write_json
+from nanorl.io.processes import map_on_cores
 from nanorl.io.terminal import blame, say, staying_here
-from nanorl.io.workers import map_on_cores
 from nanorl.packing import Group, Sample, packed_length
 from nanorl.text.closures import describe, state_of
-from nanorl.text.columns import UNUSED_KEY, Drop, Row, collecting_remarks, has_any, respelled, unused, with_columns
 from nanorl.text.encoders import Encoder, checked_groups, encode_with, is_prompt, truncate
 from nanorl.text.formats import contents_digest, format_of, read_rows
+from nanorl.text.rows import (
+    MAX_ROW,
+    UNUSED_KEY,
+    Drop,
+    Row,
+    collecting_remarks,
+    has_any,
+    respelled,
+    unused,
+    with_columns,
+)
 from nanorl.text.tokenizer import Tokenizer, for_row
-from nanorl.text.values import MAX_ROW
 
 CHUNK = 2**17  # characters that a worker encodes at a time
 

@@ -17,8 +17,7 @@ from nanorl.errors import UserError, require
 from nanorl.io.terminal import blame
 from nanorl.losses import IGNORE
 from nanorl.packing import Sample, as_sample
-from nanorl.text.columns import LEFT_OUT, collecting_remarks, remark
-from nanorl.text.rows import GIVEN, REASONING_KEYS, prompt_of, tools_of
+from nanorl.text.rows import GIVEN, LEFT_OUT, REASONING_KEYS, collecting_remarks, prompt_of, remark, tools_of
 from nanorl.text.tokenizer import Tokenizer, for_row, for_tools, render
 
 MASK = "\ufdd0"  # a non-character, which stands in for the first character of a quoted marker

@@ -15,8 +15,8 @@ from nanorl.io.terminal import say
 from nanorl.packing import Group, packed_length
 from nanorl.run import Example
 from nanorl.text.cache import EncodedFile, open_encoded, read_example
-from nanorl.text.columns import UNUSED_KEY
 from nanorl.text.encoders import Encoder
+from nanorl.text.rows import UNUSED_KEY
 from nanorl.text.tasks import is_task
 from nanorl.text.tokenizer import Tokenizer
 

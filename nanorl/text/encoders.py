@@ -14,8 +14,7 @@ from nanorl.io.terminal import blame, users_code
 from nanorl.losses import IGNORE
 from nanorl.packing import Group, Sample, as_sample, shared_length
 from nanorl.text.chat import chat_ids, chat_sample, scored_sample, text_ids
-from nanorl.text.columns import Drop, unknown_layout
-from nanorl.text.rows import as_text, chat_of, has_prompt, is_empty, pair_of, prompt_of, tools_of
+from nanorl.text.rows import Drop, as_text, chat_of, has_prompt, is_empty, pair_of, prompt_of, tools_of, unknown_layout
 from nanorl.text.tokenizer import Tokenizer
 
 Encoder = Callable[[dict, Tokenizer, int], list[Group]]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nanorl.io.files import cached_files, digest
 from nanorl.io.terminal import blame
-from nanorl.text.values import as_plain
+from nanorl.text.rows import as_plain
 
 WORDS = "apple bread chair cloud dance eagle field glass horse house lemon money music night ocean".split()
 WORDS += "paper plant queen river smile snow star stone sugar table tiger train water wheel window".split()

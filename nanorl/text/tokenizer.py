@@ -20,8 +20,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from nanorl.errors import require
 from nanorl.io.files import read_json, write_json
 from nanorl.io.terminal import blame
-from nanorl.text.columns import remark
-from nanorl.text.rows import REASONING_KEYS, as_json
+from nanorl.text.rows import REASONING_KEYS, as_json, remark
 
 TEMPLATES = "additional_chat_templates"
 # These are exported as they came. llama.cpp and Ollama read SentencePiece's, and a vision tower needs its processor's.

@@ -13,7 +13,6 @@ from nanorl.io.terminal import blame
 from nanorl.lora import TOKEN_ROWS, with_token_rows
 from nanorl.model import EMBEDDING, LORA_SCALE, Params
 from nanorl.rounding import round_stochastically
-from nanorl.weights.origins import on_hub
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 VARIANTS = r"use_(?!rslora).*|alora_invocation_tokens|layer_replication|target_parameters|arrow_config|lora_bias"
@@ -87,12 +86,12 @@ def with_whole_experts(adapter: Params, targets: tuple) -> tuple[Params, tuple]:
     return zeros | adapter, tuple(dict.fromkeys([*targets, "gate_proj", "up_proj", "down_proj"]))
 
 
-def write_peft(folder: Path, base: str | None, adapter: Params, rank: int, targets: tuple, ids: tuple = ()) -> None:
+def write_peft(folder: Path, base: str, adapter: Params, rank: int, targets: tuple, ids: tuple) -> None:
     """`base` is the origin of the weights that it adapts, and `ids` are the tokens whose rows it has."""
     adapter, targets = with_whole_experts(adapter, targets)
     task = "SEQ_CLS" if "score.weight" in adapter else "CAUSAL_LM"
     config: dict = dict(peft_type="LORA", task_type=task, r=rank, lora_alpha=LORA_SCALE * rank, target_modules=targets)
-    name, _, commit = base.partition("@") if base and on_hub(base) else (base, "", "")
+    name, _, commit = (base, "", "") if Path(base).is_absolute() else base.partition("@")
     config |= dict(base_model_name_or_path=name, revision=commit or None)
     if layers := [name.removesuffix(TOKEN_ROWS).removeprefix("model.") for name in adapter if TOKEN_ROWS in name]:
         config["trainable_token_indices"] = dict.fromkeys(layers, ids)

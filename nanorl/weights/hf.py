@@ -2,30 +2,44 @@
 
 import hashlib
 import re
+import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.utils import disable_progress_bars
+from safetensors import safe_open
 
-from nanorl.bridge.choose import choose_way_
-from nanorl.bridge.files import load_, to_ours, to_stored, to_theirs
-from nanorl.bridge.module import bridge_of
+from nanorl.bridge.module import bridge_of, load_, to_ours, to_stored, to_theirs
+from nanorl.bridge.ways import choose_way_
 from nanorl.compute import Compute
 from nanorl.errors import UserError, require
 from nanorl.io.files import digest, read_json, read_tensors, write_json, write_tensors
-from nanorl.io.terminal import blame, say, waiting_for
+from nanorl.io.terminal import EXPECTED, blame, say, waiting_for
 from nanorl.model import EMBEDDING, Arch, Params
 from nanorl.optim import split_critic
 from nanorl.rounding import round_stochastically
 from nanorl.text.tokenizer import FILES, Tokenizer, read_tokenizer, train_tokenizer, with_template, write_tokenizer
 from nanorl.weights import adapters
 from nanorl.weights.adapters import merge
-from nanorl.weights.configs import choose_arch, class_name, shapes_of, text_config, with_settings, without_head
-from nanorl.weights.families import is_classifier, read_arch, tensor_shapes, with_both_ropes
-from nanorl.weights.origins import Origins, is_checkpoint, locate, on_hub
-from nanorl.weights.snapshot import file_name, read_description, read_params
+from nanorl.weights.checkpoints import checkpoints, file_name, is_checkpoint, read_description, read_params, step_of
+from nanorl.weights.configs import (
+    choose_arch,
+    class_name,
+    is_classifier,
+    read_arch,
+    shapes_of,
+    tensor_shapes,
+    text_config,
+    with_both_ropes,
+    with_settings,
+    without_head,
+)
 
+Origins = dict[str, str]  # what each model's name resolved to when it was first used: NAME@COMMIT, or an absolute path
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 TINY: dict = dict(hidden_size=64, intermediate_size=192, num_hidden_layers=2, num_attention_heads=4)
 TINY |= dict(num_key_value_heads=2, tie_word_embeddings=True, rope_theta=10000.0, rms_norm_eps=1e-6)
@@ -49,6 +63,9 @@ class ModelSpec:
     @property
     def text_config(self) -> dict:
         return text_config(self.config, self.arch)
+
+
+# ── Opening a model, without its weights ──
 
 
 def open_model(name: str, origins: Origins | None = None, impl: str = "auto", base: str | None = None) -> ModelSpec:
@@ -168,6 +185,9 @@ def fresh_model(shape: dict, tokenizer_name: str | None = None, origins: Origins
         return ModelSpec(config, read_arch(config), tokenizer, {}, None)
 
 
+# ── Its weights ──
+
+
 def folder_weights(folder: Path) -> Params:
     sharded = not (folder / "model.safetensors").exists() and (folder / "model.safetensors.index.json").exists()
     index = read_json(folder / "model.safetensors.index.json")["weight_map"] if sharded else {"": "model.safetensors"}
@@ -263,3 +283,45 @@ def frozen(params: Params, compute: Compute) -> Params:
     """A copy that is not trained: on the device, and rounded as the policy is, so that the two start equal."""
     device, dtype = compute.layout.device, compute.dtype
     return {name: round_stochastically(tensor.to(device, copy=True), dtype) for name, tensor in params.items()}
+
+
+# ── From a model's name to its files: a folder, a run's newest weights, or one commit on the Hub ──
+
+
+def locate(name: str, patterns: list[str], origins: Origins | None = None) -> Path:
+    """The folder, with at least the files that match `patterns`. A name that `origins` lacks is added to it."""
+    origins = {} if origins is None else origins
+    origin = origins.get(name, name)
+    if Path(origin).is_dir():
+        folder = newest(Path(origin))
+        origins[name] = str(folder.absolute())
+        return folder
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    repository, _, revision = origin.partition("@")
+    failure = f"{origin} is not a folder, and could not be fetched from the Hugging Face Hub"
+    with blame(failure, Exception), waiting_for(f"the Hugging Face Hub to send {origin}"):
+        # Take the commit that transformers would load. A mirror may list a newer one than it serves.
+        with suppress(Exception):  # an adapter or a tokenizer has no config.json, and the next line reports all else
+            revision = Path(hf_hub_download(repository, "config.json", revision=revision or None)).parent.name
+        folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+    origins[name] = f"{repository}@{folder.name}"
+    return folder
+
+
+def on_hub(origin: str) -> bool:
+    return not Path(origin).is_absolute()
+
+
+def newest(folder: Path) -> Path:
+    """A run's exported model or its last checkpoint, whichever is later. Any other folder is returned as it is."""
+    saved = checkpoints(folder)
+    if (folder / "model/config.json").exists() and not (saved and step_of(saved[-1]) > (exported_step(folder) or 0)):
+        return folder / "model"
+    return saved[-1] if saved and not (folder / "config.json").exists() else folder
+
+
+def exported_step(out: Path) -> int | None:
+    with suppress(*EXPECTED), safe_open(out / "model/model.safetensors", "pt") as file:
+        return int((file.metadata() or {}).get("step", -1))
+    return None

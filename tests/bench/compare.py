@@ -26,8 +26,7 @@ from nanorl.runtime.flags import configure
 from nanorl.runtime.setup import keep_freed_memory, load_weights, plan
 from nanorl.text.data import take
 from nanorl.train import ALGORITHMS
-from nanorl.weights.configs import shapes_of
-from nanorl.weights.families import count_experts
+from nanorl.weights.configs import count_experts, shapes_of
 from nanorl.weights.hf import open_model
 
 USUAL = (

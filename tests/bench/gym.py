@@ -18,7 +18,7 @@ from nanorl.runtime.flags import configure
 from nanorl.runtime.report import append, read_log
 from nanorl.runtime.run import problem_seed
 from nanorl.runtime.setup import plan
-from nanorl.weights.origins import locate
+from nanorl.weights.hf import locate
 
 SOLVED = "eval/env/solved"
 

@@ -25,7 +25,7 @@ import transformers
 from helpers import fit, job, nudge_
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from nanorl.bridge.files import to_theirs
+from nanorl.bridge.module import to_theirs
 from nanorl.compute import Compute
 from nanorl.errors import UserError
 from nanorl.forward import forward, logits_of, scores, target_logprobs

@@ -14,7 +14,7 @@ from pytest import approx
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from nanorl.bridge.files import to_theirs
+from nanorl.bridge.module import to_theirs
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 WHOLE = "--batch-size 4 --grad-clip inf --micro-tokens 100"

@@ -149,7 +149,7 @@ def test_windows_are_right_in_a_long_packed_batch():
 def test_the_plain_way_recomputes_when_a_prompts_copies_outgrow_the_micro_batch(monkeypatch):
     run, state = setup(job("sft", family_model("lfm2")[1]), "--micro-tokens 300")
     seen = []
-    monkeypatch.setattr("nanorl.bridge.plain.call", lambda m, c, **k: seen.append(c.recompute) or call(m, c, **k))
+    monkeypatch.setattr("nanorl.bridge.ways.call", lambda m, c, **k: seen.append(c.recompute) or call(m, c, **k))
     for size in (2, 8):
         (batch,) = pack([[as_sample(IDS[:100], [n, 5]) for n in range(size)]], run.compute.layout)
         forward(Model(run.arch, state.params), run.compute, batch)

@@ -7,7 +7,7 @@ from threading import Thread
 import torch.distributed as dist
 from helpers import wait_until
 
-from nanorl.io.ranks import meet
+from nanorl.io.processes import meet
 
 
 def test_ranks_meet_in_a_fresh_place_though_one_died_while_it_waited(monkeypatch):

@@ -14,7 +14,7 @@ from nanorl import bpe
 from nanorl.config import Config
 from nanorl.errors import UserError
 from nanorl.runtime.flags import resolve
-from nanorl.weights.families import tensor_shapes
+from nanorl.weights.configs import tensor_shapes
 from nanorl.weights.hf import fresh_model
 
 USER, ANSWER = {"role": "user", "content": "1+1?"}, {"role": "assistant", "content": "2", "reasoning_content": "Hm."}

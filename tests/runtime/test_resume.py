@@ -19,7 +19,7 @@ import train
 from nanorl.config import Config
 from nanorl.errors import UserError
 from nanorl.runtime.resume import claim_folder
-from nanorl.weights.origins import checkpoints
+from nanorl.weights.checkpoints import checkpoints
 
 
 @pytest.mark.parametrize("extra", ["", "--lora-rank 2 --dtype fp16"])

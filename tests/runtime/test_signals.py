@@ -39,7 +39,7 @@ import train
 from nanorl.errors import UserError
 from nanorl.optim import ADAMW, update_
 from nanorl.runtime import checkpoint
-from nanorl.weights.origins import checkpoints
+from nanorl.weights.checkpoints import checkpoints
 
 
 def said():
@@ -265,7 +265,7 @@ def test_a_rank_that_hangs_is_waited_for_aloud_and_then_given_up(fresh):
     flags = job("grpo", fresh)
     reward_that("if steps == 2 and os.environ['RANK'] == '1': time.sleep(10)")
     Path("hasty.py").write_text(
-        "from datetime import timedelta\nfrom nanorl import train\nfrom nanorl.io import ranks, terminal\n"
+        "from datetime import timedelta\nfrom nanorl import train\nfrom nanorl.io import processes as ranks, terminal\n"
         "assert ranks.TRAINING <= timedelta(minutes=30)\n"
         "terminal.PATIENCE, ranks.TRAINING = 2, timedelta(seconds=6)\ntrain.cli()\n"
     )

@@ -24,8 +24,8 @@ from helpers import fit as command
 from nanorl.errors import UserError
 from nanorl.text.encoders import encode_chat, encode_pair
 from nanorl.text.formats import contents_digest, read_rows
+from nanorl.text.rows import MAX_DEPTH, MAX_ROW
 from nanorl.text.tokenizer import decode
-from nanorl.text.values import MAX_DEPTH, MAX_ROW
 from nanorl.train import fit
 
 PIECES = [*"ab é猫,;|\t\n\"'\\", "  ", '""', ", ", "NA", "007", "2.50", "2020-01-02", r"\frac{1}{2}", "null", "{", "["]

@@ -20,12 +20,11 @@ from helpers import fit, launch, start, wait_until, write_rows
 from nanorl.config import Config
 from nanorl.errors import UserError
 from nanorl.text import data, encoders
-from nanorl.text.columns import Drop
 from nanorl.text.data import assign_ranks, batch_numbers, open_dataset, steps_per_epoch, take
 from nanorl.text.encoders import encode_chat, encode_pair, encode_prompt, encode_text
+from nanorl.text.rows import MAX_ROW, Drop
 from nanorl.text.tasks import task_files
 from nanorl.text.tokenizer import train_tokenizer
-from nanorl.text.values import MAX_ROW
 
 ROWS = [{"prompt": "cat\u2028é", "completion": "a"}, {"prompt": "b", "completion": "c\nd"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

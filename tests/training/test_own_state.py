@@ -273,7 +273,7 @@ def test_a_row_may_gain_a_state_between_runs_but_not_lose_it(rows, fresh, capsys
 def test_states_on_two_ranks_resume_on_one_also_under_shard_and_a_difference_is_reported(fresh, rows):
     Path("fork.py").write_text(
         "import sys, numpy as np\nfrom dataclasses import replace\nfrom helpers import example\n"
-        "from nanorl.train import ALGORITHMS, main, prepare_rows\nfrom nanorl.io.ranks import process_group\n"
+        "from nanorl.train import ALGORITHMS, main, prepare_rows\nfrom nanorl.io.processes import process_group\n"
         "def prepare(run, params, examples, step, seen):\n"
         "    seen[[e.number for e in examples]] += 1\n"
         "    return *prepare_rows(run, params, examples, step), seen\n"

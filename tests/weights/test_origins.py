@@ -34,7 +34,7 @@ def hub(monkeypatch):
     with serving() as hub:
         for download in (snapshot_download, hf_hub_download):
             local = partial(download, endpoint=hub.url, cache_dir="hf")
-            monkeypatch.setattr(f"nanorl.weights.origins.{download.__name__}", local)
+            monkeypatch.setattr(f"nanorl.weights.hf.{download.__name__}", local)
         yield hub
 
 

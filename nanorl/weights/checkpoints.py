@@ -19,7 +19,7 @@ from torch import Tensor
 from nanorl.distributed import rank
 from nanorl.errors import UserError, require
 from nanorl.io.files import SUMS, checksums, find_damage, read_json, read_tensors, sync, write_tensors
-from nanorl.io.terminal import blame
+from nanorl.io.terminal import EXPECTED, blame
 from nanorl.io.trees import outline, rebuild, tensors_of, types_of
 from nanorl.model import Params
 from nanorl.optim import State
@@ -199,3 +199,32 @@ def read_state_(state: State, folder: Path, saved: dict, device: torch.device, m
         if OWN in numbers:
             numbers[OWN] = rebuild(numbers[OWN], own_tensor_at, types_of(state.algorithm), OWN)
     vars(state).update(numbers)
+
+
+# ── Finding a run's checkpoints ──
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def checkpoints(out: Path) -> list[Path]:
+    """Oldest first."""
+    named = [path for path in out.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(filter(own_files, named), key=step_of)
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "state.json").exists() and any(folder.glob("params*.safetensors"))
+
+
+def last_saved(out: str | None) -> dict:
+    """The newest state.json of the run that can be read, if any. A resumed run keeps the choices in it."""
+    for folder in reversed(checkpoints(Path(out)) if out else []):
+        try:
+            return read_description(folder)
+        except LaterFormat:
+            raise
+        except EXPECTED:
+            continue
+    return {}

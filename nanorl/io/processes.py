@@ -1,13 +1,19 @@
-"""Starting the ranks' process group, and dealing with ranks that are slow, fail or die."""
+"""Other processes: the ranks, of which any may be slow, fail or die, and the workers that encode data."""
 
+import ctypes
+import gc
+import multiprocessing
 import os
+import signal
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from threading import Event, Thread
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +22,8 @@ import torch.distributed.nn  # if first imported later, it keeps the group alive
 from nanorl.distributed import IN_COLLECTIVE, gather, rank, world_size
 from nanorl.errors import UserError
 from nanorl.io.terminal import EXPECTED, RankError, is_out_of_memory, last_line, waiting_for
+
+# ── Ranks ──
 
 T = TypeVar("T")
 # How long a rank waits for the others: to connect once all are there; while they encode their data; in training.
@@ -125,3 +133,71 @@ def together(work: Callable[[], T]) -> T:
 def on_first_rank(work: Callable[[], T]) -> T:
     """Rank 0 does `work`, and all ranks get its result or its error."""
     return gather(together(lambda: work() if rank() == 0 else None))[0]
+
+
+# ── Workers. They are forked, so they inherit their function ──
+
+INHERITED: list[Callable] = []  # in a worker, its function
+
+
+def count_cores() -> int:
+    """Those that this process may use. A daemon may not have children, so it has only itself."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return 1 if multiprocessing.current_process().daemon else min(cores, 32)
+
+
+def start_worker(function: Callable) -> None:
+    """A worker ends silently on Ctrl-C. It also ends when its parent does, since it shares the parent's file locks."""
+    INHERITED.append(function)
+    if callable(signal.getsignal(signal.SIGINT)):  # else the signal is ignored, as in a background job
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    parent: Any = multiprocessing.parent_process()
+    Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's threads were not forked, so nothing may wait for them
+    torch.set_num_threads(1)
+    gc.freeze()  # a collection would visit, and so copy, every object of the parent
+
+
+def call_and_trim(function: Callable, item: Any) -> Any:
+    """glibc keeps freed memory, so without the trim each process would hold as much as its largest item took."""
+    result = function(item)
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+    return result
+
+
+def attempt(item: Any) -> Any:
+    with suppress(BaseException):
+        return call_and_trim(INHERITED[-1], item)
+
+
+def map_on_cores(function: Callable, items: Iterator[tuple[Any, int]], most: int, state: Callable) -> Iterator:
+    """`function` of each item, in order. Each item comes with its size, and those in progress add up to at most `most`.
+
+    This process does the first two items. If the second changes the function's `state()`, it does them all, since each
+    worker would have a state of its own. It also repeats any item that fails in a worker. That raises the error here,
+    and serves a function that cannot run after a fork, such as one that uses CUDA.
+    """
+    cores, pending = count_cores(), deque[tuple[Future, Any, int]]()
+    for number, (item, _) in enumerate(items):
+        before = number == 1 and cores > 1 and state()  # the first item may have filled caches
+        yield call_and_trim(function, item)
+        if before and before == state():
+            break
+    else:
+        return  # nothing is left for workers
+
+    def oldest() -> Any:
+        future, item, _ = pending.popleft()
+        return future.result() or function(item)
+
+    try:
+        with ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), start_worker, (function,)) as pool:
+            for item, size in items:
+                while len(pending) >= 2 * cores or pending and size + sum(n for _, _, n in pending) > most:
+                    yield oldest()
+                pending.append((pool.submit(attempt, item), item, size))
+            while pending:
+                yield oldest()
+    except BrokenExecutor as error:
+        raise UserError("a process that was encoding the data crashed or was killed, perhaps for its memory") from error
