@@ -1,11 +1,10 @@
 """Pretraining, SFT, DPO, reward models, GRPO, PPO and distillation: one table of algorithms and one loop.
 
-    rows(seed, step) ─ prepare ─ pack ─ loss ─ gradient ─ sum over ranks ─ update ─ checkpoint
+    draw(seed, step) ─ prepare ─ pack ─ loss ─ gradient ─ sum over ranks ─ update ─ checkpoint
 
 `prepare` runs once a step, with no gradient, and returns the step's updates, each a list of micro-batches.
-If the row has `init`, `prepare` also takes the algorithm's own state, and returns the next one.
 `loss` gets the model's outputs at a micro-batch's N trained tokens and averages nothing: the loop does that.
-To add an algorithm, add a row to ALGORITHMS. docs/tour.md explains the rest, and docs/examples has eleven new rows.
+To add an algorithm, add an entry to ALGORITHMS, as the files of docs/examples do. docs/tour.md explains the rest.
 """
 
 from __future__ import annotations  # the compiler cannot trace the annotations of inner functions
@@ -18,19 +17,19 @@ import torch
 from torch import Tensor
 
 import nanorl.runtime as runtime  # the one door to the plumbing: flags, files, text, logs and checkpoints
-from nanorl import cosine_lr, dpo_loss, gae, grpo_advantages, kd_loss, shifted_ce
+from nanorl import cosine_lr, dpo_loss, gae, grpo_advantages, kd_loss
 from nanorl.compute import jit, with_fallback
 from nanorl.distributed import all_reduce_, all_sum
 from nanorl.experience import as_groups, minibatches, moments, sample_episodes, with_logprobs
-from nanorl.forward import Outputs, detached, forward, labels_of, logits_of, over_chunks, scores, target_logprobs
+from nanorl.forward import Outputs, cross_entropy, detached, forward, logits_of, over_chunks, scores, target_logprobs
 from nanorl.losses import bradley_terry_loss, cispo_loss, clipped_loss, kl_estimate, sampler_weight, value_loss
 from nanorl.model import Model, Params, head
-from nanorl.optim import State, l2_norm, leaves_into, update_, views
-from nanorl.packing import Batch, Updates, pack, pair_sums, per_pair, per_token, timeline_index, to_timeline, with_extra
-from nanorl.run import Algorithm, Example, Run, critic, infer, loss_denominator, outputs, policy_logprobs, total_weight
+from nanorl.optim import State, end_step_, l2_norm, leaves_into, update_, views, working_copy_
+from nanorl.packing import Batch, Updates, pack, pair_sums, per_pair, per_token, repack, unpack, with_extra
+from nanorl.run import Algorithm, Example, Run, critic, infer, outputs, policy_logprobs, total_weight
 from nanorl.runtime import encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
-
-Terms = dict[str, Tensor]
+from nanorl.step import Terms, checked, draw, loss_denominator, step_metrics, teacher, weighted_sum
+from nanorl.trees import copy_of
 
 # ── Pretraining and SFT ──
 
@@ -88,11 +87,10 @@ def token_advantages(run: Run, value_model: Model, batch: Batch) -> Terms:
     """The reward is given at an episode's last token. GAE and the critic spread it over the others. [N] each"""
     values = scores(forward(value_model, run.compute, batch))
     scored = per_token(batch) * batch.extra["reward"].isfinite()
-    mask = to_timeline(scored, batch)  # with a 0 after each episode
-    last = mask > mask.roll(-1)
-    rewards = to_timeline(batch.extra["reward"].nan_to_num(), batch) * last
-    advantages, returns = gae(rewards, to_timeline(values, batch), mask)
-    advantages, returns = (row[0, timeline_index(batch)] * scored for row in (advantages, returns))
+    mask = unpack(scored, batch)  # [S,L], a row for each episode
+    is_last = mask.cumsum(1) == mask.sum(1, keepdim=True)
+    rewards = unpack(batch.extra["reward"].nan_to_num(), batch) * is_last
+    advantages, returns = (repack(rows, batch) for rows in gae(rewards, unpack(values, batch), mask))
     return {"advantage": advantages, "value": values, "return": returns, "scored": scored}
 
 
@@ -151,7 +149,7 @@ def ppo_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
 
 def with_teacher(run: Run, updates: Updates) -> Updates:
     """Adds the teacher's hidden states [N,D], which are far smaller than its logits."""
-    return with_extra(updates, lambda batch: {"teacher": forward(run.teacher, run.compute, batch)["hidden"]})
+    return with_extra(updates, lambda batch: {"teacher": forward(teacher(run), run.compute, batch)["hidden"]})
 
 
 def prepare_distill(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
@@ -167,13 +165,13 @@ def prepare_on_policy(run: Run, params: Params, examples: list[Example], step: i
 
 
 def distill_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
-    cfg, vocab, teacher_head = run.cfg, run.sampler.vocab, head(run.teacher.params)
+    cfg, vocab, teacher_head = run.cfg, run.sampler.vocab, head(teacher(run).params)
 
     def chunk(hidden: Tensor, student_head: Tensor, teacher_hidden: Tensor, targets: Tensor) -> Tensor:
-        student = logits_of(hidden, student_head)[..., :vocab]
-        teacher = logits_of(teacher_hidden, teacher_head)[..., :vocab]
-        kd = kd_loss(teacher, student, cfg.kd_temperature)[0, :-1]
-        return torch.stack([shifted_ce(student, labels_of(targets))[0], kd], 1)
+        student_logits = logits_of(hidden, student_head)[..., :vocab]
+        teacher_logits = logits_of(teacher_hidden, teacher_head)[..., :vocab]
+        kd = kd_loss(teacher_logits, student_logits, cfg.kd_temperature)[0, :-1]
+        return torch.stack([cross_entropy(student_logits, targets), kd], 1)
 
     ce, kd = over_chunks(chunk, batch, out["hidden"], out["head"], batch.extra["teacher"], batch.targets).T
     terms = policy_terms(run, out, batch)[2] if "sampled" in batch.extra else {}
@@ -213,8 +211,7 @@ def value_and_grad(run: Run, out: Outputs, batch: Batch, free: list[str], scale:
         if run.arch.experts_per_token:
             balance = run.cfg.balance * now["balance"]
             terms = terms | {"loss": terms["loss"] + balance, "balance": balance}
-        # Padding has weight 0, but a loss may make NaN of it.
-        sums = {name: (term * weights).where(weights != 0, 0).sum() for name, term in terms.items()}
+        sums = {name: weighted_sum(term, weights) for name, term in terms.items()}
         return scale * sums["loss"], sums
 
     if not free:
@@ -239,14 +236,11 @@ def micro_step_(run: Run, params: Params, batch: Batch, scale: float) -> Terms:
     return sums
 
 
-def gradient_(
-    run: Run, state: State, batches: list[Batch], total: float, flat: Tensor, params: Params | None = None
-) -> dict[str, float]:
+def gradient_(run: Run, state: State, params: Params, batches: list[Batch], total: float, flat: Tensor) -> dict:
     """Put the clipped gradient of the loss over all micro-batches and ranks in `flat`, and return each term's mean.
 
-    `total` is their weight. `params` is the working copy of the state's weights, if there is one that is up to date.
+    `params` is the working copy of the state's weights, and `total` is the micro-batches' weight.
     """
-    params = params or runtime.working_copy_(run, state.params)
     scale = state.loss_scale if run.compute.dtype == torch.float16 else 1.0
     denominator = loss_denominator(run, batches, total)
 
@@ -259,7 +253,7 @@ def gradient_(
     norm = float(l2_norm(flat)) / scale
     if not math.isfinite(norm) and math.isfinite(sums["loss"]) and scale > 1:  # fp16 overflowed: try a lower scale
         state.loss_scale /= 2
-        return gradient_(run, state, batches, total, flat, params)
+        return gradient_(run, state, params, batches, total, flat)
     flat *= min(1.0, run.cfg.grad_clip / (norm + 1e-6)) / scale
     means = {name: value / total for name, value in sums.items()}
     return means | {"loss": sums["loss"] / denominator, "grad_norm": norm}
@@ -268,66 +262,52 @@ def gradient_(
 # ── The loop ──
 
 
-def step_(run: Run, state: State, flat: Tensor, before_change: Callable[[], None] = lambda: None) -> dict:
-    """One step: take examples, prepare their updates, and apply each. Returns the metrics.
-
-    All ranks see the same means, so all take the same branches. Until `before_change` is called, `state` is still the
-    last step's and may be saved.
-    """
-    cfg, started, applied = run.cfg, time.perf_counter(), state.updates
+def step_(run: Run, state: State, flat: Tensor) -> None:
+    """Draw examples, prepare their updates, and apply each. All ranks see the same means, so take the same branches."""
+    cfg, algo, started, applied = run.cfg, run.algo, time.perf_counter(), state.updates
     peaks = cfg.lr, cfg.lr if cfg.critic_lr is None else cfg.critic_lr
     lr, critic_lr = (cosine_lr(state.step, peak, run.steps, cfg.warmup, cfg.lr_floor) for peak in peaks)
-    examples = runtime.draw(run, state.step, own=state.algorithm)
-    params = runtime.working_copy_(run, state.params)
+    params, own = working_copy_(state), copy_of(state.algorithm)  # `own` is None unless the algorithm has `init`
+    examples = draw(run, state.step, own=own)
     with torch.no_grad():
-        prepared = run.algo.prepare(run, params, examples, state.step, *runtime.own_state(run, state.algorithm))
-    updates, metrics, own = runtime.checked_result(run, prepared)
-    metrics = metrics | runtime.verify_server(run, params, updates)
+        prepared = algo.prepare(run, params, examples, state.step, *([own] if algo.init else []))
+    updates, metrics, own = checked(run, state, prepared)
+    if cfg.rollout_url:
+        metrics = metrics | runtime.verify_server(run, params, updates)
     history, finite = [], True
     for batches in updates:
         if not (total := total_weight(run, batches)):
             continue
-        means = gradient_(run, state, batches, total, flat, params if state.updates == applied else None)
-        history.append(means)
+        params = working_copy_(state) if state.updates > applied else params
+        history.append(means := gradient_(run, state, params, batches, total, flat))
         finite = math.isfinite(means["grad_norm"])
-        if not finite or means.get("drift", means.get("approx_kl", 0)) > (cfg.max_drift or math.inf):
+        if not finite or means.get("approx_kl", 0) > (cfg.max_drift or math.inf):
             break
-        before_change()
-        with runtime.own_shard(views(flat, state.params), state) as grads:  # without --shard, the whole gradient
-            update_(run.algo.optimizer, state, grads, lr, critic_lr, cfg)
-    metrics |= runtime.over_updates(history) | {"lr": lr, "tokens": runtime.count_tokens(updates)}
-    before_change()
-    state.algorithm, state.bad_steps = own, 0 if finite else state.bad_steps + 1
-    state.step += 1
-    return metrics | {"updates": state.updates - applied} | runtime.split_seconds(run, time.perf_counter() - started)
+        update_(algo.optimizer, state, views(flat, state.params), lr, critic_lr, cfg)
+    metrics = metrics | step_metrics(updates, history) | {"lr": lr, "updates": state.updates - applied}
+    end_step_(state, metrics | {"seconds": time.perf_counter() - started}, finite, own)
 
 
-def evaluate(run: runtime.FullRun, state: State) -> dict:
-    return runtime.held_out_metrics(run, state, micro_step_)
-
-
-def finish_step(run: runtime.FullRun, state: State, log: Callable[[dict], None]) -> None:
-    """Evaluate, log and save. A step's metrics wait in the state, so that they outlast a failure here."""
+def finish_step(run: Run, state: State, folder: runtime.Folder, log: Callable[[], None]) -> None:
+    """Evaluate if that is due, log the step's metrics, and save if that is due."""
     if runtime.evaluation_is_due(run, state):
-        state.unlogged |= evaluate(run, state)
-        runtime.keep_best(run, state, state.unlogged)
-    log(state.unlogged)
+        runtime.evaluate_(run, state, folder, micro_step_)
+    log()
     runtime.require_progress(state)
-    if runtime.checkpoint_is_due(run, state):
-        runtime.save(run, state)
+    if runtime.checkpoint_is_due(run, state, folder):
+        runtime.save(run, state, folder)
 
 
-def train(run: runtime.FullRun, state: State) -> int:
-    """Train until the last step or a signal. Returns the signal's number, or 0."""
+def train(run: Run, state: State, folder: runtime.Folder) -> None:
+    """Train until the last step. A signal or an error saves the last finished step, and raises."""
     flat = torch.zeros(sum(tensor.numel() for tensor in state.params.values()), device=run.compute.layout.device)
-    with runtime.reporter(run.cfg, state, run.steps) as log:
+    with runtime.reporter(run, state, folder) as log:
         if state.step == 0 or state.unlogged:  # a new run, or one that was stopped in an evaluation
-            finish_step(run, state, log)
-        with runtime.saving_on_exit(run, state) as guard:
-            while not guard.should_stop() and state.step < run.steps:
-                state.unlogged = step_(run, state, flat, guard.before_change)
-                finish_step(run, state, log)
-    return guard.signal
+            finish_step(run, state, folder, log)
+        with runtime.saving_on_exit(run, state, folder) as signalled:
+            while not signalled() and state.step < run.steps:
+                step_(run, state, flat)
+                finish_step(run, state, folder, log)
 
 
 def fit(**flags: object) -> runtime.Result:

@@ -27,7 +27,13 @@ def grpo_advantages(rewards: Tensor) -> Tensor:
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float = 1.0, lam: float = 0.95) -> tuple[Tensor, Tensor]:
     """Advantages A[t] = δ[t] + γ·λ·A[t+1], with δ[t] = r[t] + γ·V[t+1] - V[t], and returns A + V. All [B,T].
 
-    Both are 0 where `mask` is, and nothing flows in from there.
+    Both are 0 where `mask` is, and nothing flows in from there. The code gives the numbers of this loop, in log₂ T
+    rounds in place of T:
+
+        for t in reversed(range(T)):
+            delta = rewards[:, t] + gamma * values[:, t + 1] - values[:, t]
+            advantages[:, t] = (delta + gamma * lam * advantages[:, t + 1]) * mask[:, t]
+
     Schulman et al. 2015, "Generalized Advantage Estimation", arXiv:1506.02438.
     """
 

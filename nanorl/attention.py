@@ -38,7 +38,7 @@ def packed_attention(arch: Arch, compute: Compute, batch: Batch) -> Attention:
 
 def _suits_flex(arch: Arch, compute: Compute) -> bool:
     """Its kernel needs heads of at least 16. It is slow before Ampere, and in fp32 it may not fit in shared memory."""
-    possible = compute.compiled and compute.layout.device.type == "cuda" and 2 * len(arch.frequencies) >= 16
+    possible = compute.compiler.on and compute.layout.device.type == "cuda" and 2 * len(arch.frequencies) >= 16
     return possible and compute.dtype.itemsize == 2 and torch.cuda.get_device_capability(compute.layout.device)[0] >= 8
 
 
@@ -91,7 +91,7 @@ def _flex(lists: list, segments: Tensor, parents: Tensor, q: Tensor, k: Tensor, 
     return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
 
 
-# ── Windows ──
+# ── Spans: a few segments at a time ──
 
 
 @dataclass(frozen=True)
@@ -104,38 +104,39 @@ class Span:
 
 
 def _by_spans(compute: Compute, batch: Batch) -> Attention:
-    """Short segments share a window of up to TILE tokens, and a longer one has its own.
+    """Short segments share a span of up to TILE tokens, and a longer one has its own.
 
-    A GPU gets fewer, wider windows, since there a call costs more than the masked work. The host waits once, here.
+    A GPU gets fewer, wider spans, since there a call costs more than the masked work. The host waits once, here.
     """
-    segments, parents = torch.stack([batch.segments, batch.parents]).cpu().numpy()
+    # Through a list, since `numpy()` fails under torch.func.grad.
+    segments, parents = np.array(torch.stack([batch.segments, batch.parents]).cpu().tolist())
     edges = np.flatnonzero(np.diff(segments, prepend=-1, append=-1))
     cuts, widest = [0], _LONGEST_MASK if compute.layout.device.type == "cuda" else TILE
     for start, stop in zip(edges[1:], edges[2:]):
         if stop - cuts[-1] > widest:
             cuts.append(start)
-    windows = []
+    spans = []
     for start, stop in zip(cuts, [*cuts[1:], len(segments)]):
         parent, own = np.flatnonzero(segments[:start] == parents[start]), np.arange(start, stop)
         keys, mask = torch.from_numpy(np.r_[parent, own]).to(batch.ids.device, non_blocking=True), None
         if segments[start] != segments[stop - 1] or len(own) < min(len(parent), _LONGEST_MASK):
             seen = sees(batch.segments, batch.parents, keys[len(parent) :, None], keys)
             mask = torch.where(seen, 0, -torch.inf).to(compute.dtype)
-        windows.append(Span(len(own), keys, mask))
-    return partial(attend_in_spans, windows, torch.cat([window.keys for window in windows]))
+        spans.append(Span(len(own), keys, mask))
+    return partial(attend_in_spans, spans, torch.cat([span.keys for span in spans]))
 
 
-def attend_in_spans(windows: list[Span], keys: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def attend_in_spans(spans: list[Span], keys: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if q.is_cuda:  # where only some kernels let query heads share a key
         k, v = (repeat(x, "t h e -> t (h g) e", g=q.shape[1] // x.shape[1]) for x in (k, v))
-    qs = q.split([window.queries for window in windows])
-    ks, vs = (x.index_select(0, keys).split([len(window.keys) for window in windows]) for x in (k, v))
+    qs = q.split([span.queries for span in spans])
+    ks, vs = (x.index_select(0, keys).split([len(span.keys) for span in spans]) for x in (k, v))
     outputs = []
-    for window, q, k, v in zip(windows, qs, ks, vs):
-        causal = window.mask is None
+    for span, q, k, v in zip(spans, qs, ks, vs):
+        causal = span.mask is None
         if causal and len(k) > len(q):  # a causal kernel lines up query i with key i, so the parent gets blank queries
             q = F.pad(q, (0, 0, 0, 0, len(k) - len(q), 0))
         q, k, v = map(_heads_first, (q, k, v))
-        attended = F.scaled_dot_product_attention(q, k, v, window.mask, is_causal=causal, enable_gqa=q.is_cpu)
-        outputs.append(rearrange(attended, "1 h t e -> t (h e)")[-window.queries :])
+        attended = F.scaled_dot_product_attention(q, k, v, span.mask, is_causal=causal, enable_gqa=q.is_cpu)
+        outputs.append(rearrange(attended, "1 h t e -> t (h e)")[-span.queries :])
     return torch.cat(outputs)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanorl.config import Config
-from nanorl.errors import require
+from nanorl.errors import blame, require
 from nanorl.io.files import publish
-from nanorl.io.terminal import blame, run_main
-from nanorl.runtime.flags import join_repeats, parse_flags
+from nanorl.io.terminal import run_main
+from nanorl.runtime.flags import given_flags
 from nanorl.text.formats import read_rows
 from nanorl.text.rows import REASONING_KEYS, as_text, chat_of, with_columns
 from nanorl.text.tasks import task_files
@@ -28,7 +28,7 @@ class Flags:
     """As in training."""
 
 
-def texts(paths: tuple[str, ...], columns: dict | None = None) -> Iterator[str]:
+def texts(paths: tuple[str, ...], columns: dict | None) -> Iterator[str]:
     for path in paths:
         for where, row, _ in read_rows(path):
             with blame(where):
@@ -39,7 +39,7 @@ def texts(paths: tuple[str, ...], columns: dict | None = None) -> Iterator[str]:
 
 
 def main(args: list[str]) -> None:
-    flags = parse_flags(Flags, join_repeats(args, vars(Config())))
+    flags = Flags(**given_flags(Flags, args))
     require(not flags.out.exists() or not any(flags.out.iterdir()), f"{flags.out} is not empty; choose another --out")
     least = train_tokenizer().size
     require(flags.vocab_size > least, f"--vocab-size must be above {least}: bytes and markers")

@@ -6,37 +6,21 @@ ids      prompt | turn 1 | observation | turn 2      a turn keeps the ids that w
 labels   ...... | turn 1 | ........... | turn 2
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nanorl.config import Config
 from nanorl.distributed import all_sum
+from nanorl.errors import require
 from nanorl.losses import IGNORE
 from nanorl.model import Params
 from nanorl.packing import Batch, Group, Sample, Updates, distinct, pack, split_group, with_extra
-from nanorl.rollout import Reply
-from nanorl.run import Example, Run, infer, policy, policy_logprobs
-
-
-@dataclass(frozen=True)
-class Episode:
-    ids: list[int]
-    labels: list[int]
-    logprobs: list[float] = field(default_factory=list)  # the sampler's, for the ids that train
-    turns: int = 0
-    cut_off: bool = False  # whether a limit ended it
-    left_out: str = ""  # if a server failed to give a reply, why. Such an episode is neither scored nor trained
-
-    @property
-    def length(self) -> int:
-        """The tokens that the model wrote, in all its turns."""
-        return len(self.logprobs)
-
-
-Episodes = list[list[Episode]]  # G for each of this rank's P prompts
+from nanorl.rollout import Generate, Reply
+from nanorl.run import Episode, Episodes, Example, Run, Turns, infer, policy, policy_logprobs
 
 
 def with_reply(episode: Episode, reply: Reply) -> Episode:
@@ -49,31 +33,36 @@ def with_reply(episode: Episode, reply: Reply) -> Episode:
 def sample_episodes(run: Run, params: Params, examples: list[Example], step: int) -> Episodes:
     """--group-size episodes from each prompt. A prompt gets the same random numbers whichever rank has it.
 
-    `generate(prompts, uniform)` is the sampler. The environment gives the episodes that it has `opened` with prompts of
-    its own. Its `respond` gets a dict of those that have just had a turn, and adds an observation to each that goes on.
+    With no environment the loop runs once: every episode gets a reply, and none gets an observation.
     """
-    generate, group, limit = run.load_engine(run, params), run.cfg.group_size, run.cfg.max_new_tokens
-    streams = [np.random.RandomState([run.cfg.seed, step, example.index]) for example in examples]
-    prompts = [example.samples[0].ids.tolist() for example in examples for _ in range(group)]
-    episodes = {i: Episode(prompt, [IGNORE] * len(prompt)) for i, prompt in enumerate(prompts)}
-    # An episode keeps its slot in the KV cache between turns, so a group only starts when there are slots for it.
-    slots = max(run.compute.decode_rows, group) if run.cfg.env and not run.cfg.rollout_url else len(episodes)
-    waiting, playing = list(episodes), list[int]()
-    with run.environment(run, examples, step) as (opened, respond):
-        episodes |= opened
-        shared = all(episode.ids == episodes[i - i % group].ids for i, episode in episodes.items())
-        while True:
-            alike = group if shared and not playing else 1  # the engine gets a new group's prompt once
-            starting = (slots - len(playing)) // group * group
-            playing, waiting = playing + waiting[:starting], waiting[starting:]
-            draws = {p: streams[p].randint(2**24, size=(group, limit)) for p in {i // group for i in playing}}
-            uniform = torch.from_numpy(np.array([draws[i // group][i % group] / 2**24 for i in playing], np.float32))
-            replies = generate([np.array(episodes[i].ids) for i in playing[::alike]], uniform.view(-1, alike, limit))
-            turns = {i: with_reply(episodes[i], reply) for i, reply in zip(playing, chain(*replies))}
+    cfg, generate, size = run.cfg, run.load_engine(run, params), run.cfg.group_size
+    streams = [np.random.RandomState([cfg.seed, step, example.index]) for example in examples]
+    prompts = [example.samples[0].ids.tolist() for example in examples for _ in range(size)]
+    # An episode keeps its slot in the KV cache between turns, so no more may play at once than there are slots.
+    at_once = max(run.compute.decode_rows, size) if cfg.env and not cfg.rollout_url else len(prompts)
+    with run.environment(run, examples, step) as (with_own_prompts, respond):
+        episodes = {i: Episode(prompt, [IGNORE] * len(prompt)) for i, prompt in enumerate(prompts)} | with_own_prompts
+        waiting, playing = list(episodes), list[int]()
+        while waiting or playing:
+            room = (at_once - len(playing)) // size * size  # for whole groups
+            playing, waiting = playing + waiting[:room], waiting[room:]
+            turns = _next_turns(cfg, generate, streams, {i: episodes[i] for i in playing})
             episodes |= respond(turns)
-            playing = [i for i in turns if len(episodes[i].ids) > len(turns[i].ids)]
-            if not playing and not waiting:
-                return [[episodes[p * group + g] for g in range(group)] for p in range(len(examples))]
+            playing = [i for i in turns if len(episodes[i].ids) > len(turns[i].ids)]  # those with an observation
+    return [[episodes[p * size + g] for g in range(size)] for p in range(len(examples))]
+
+
+def _next_turns(cfg: Config, generate: Generate, streams: list[np.random.RandomState], episodes: Turns) -> Turns:
+    """Each episode with one more reply. `streams` has each prompt's random numbers."""
+    size, limit = cfg.group_size, cfg.max_new_tokens
+    draws = {p: streams[p].randint(2**24, size=(size, limit)) / 2**24 for p in {i // size for i in episodes}}
+    uniform = torch.from_numpy(np.array([draws[i // size][i % size] for i in episodes], np.float32))  # [B,T]
+    # Groups that are just starting have one prompt each, and a server should get it only once.
+    starting = all(episode.turns == 0 and episode.ids == episodes[i - i % size].ids for i, episode in episodes.items())
+    copies = size if starting else 1
+    prompts = [np.array(episode.ids) for episode in list(episodes.values())[::copies]]
+    replies = chain(*generate(prompts, uniform.view(-1, copies, limit)))
+    return {i: with_reply(episodes[i], reply) for i, reply in zip(episodes, replies, strict=True)}
 
 
 def as_groups(examples: list[Example], episodes: Episodes, **numbers: Tensor) -> list[Group]:
@@ -84,6 +73,10 @@ def as_groups(examples: list[Example], episodes: Episodes, **numbers: Tensor) ->
         extra = examples[p].samples[0].extra | {name: values[p][g] for name, values in plain.items()}
         return Sample(np.array(episode.ids), np.array(episode.labels), extra | {"sampled": np.array(episode.logprobs)})
 
+    shape = len(examples), *{len(group) for group in episodes}
+    require(len(episodes) == len(examples), f"{len(episodes)} groups need as many examples, not {len(examples)}")
+    for name, values in numbers.items():
+        require(values.shape[: len(shape)] == shape, f"{name} has the shape {[*values.shape]}, but [P,G] is {[*shape]}")
     plain = {name: values.tolist() for name, values in numbers.items()}
     return [[sample(p, g) for g in range(len(group))] for p, group in enumerate(episodes)]
 
@@ -93,14 +86,15 @@ def minibatches(run: Run, examples: list[Example], groups: list[Group], idle: li
 
     `idle` groups are expected to have no gradient. They are packed apart, so that their backward pass can be skipped.
     """
+    require(len(groups) == len(examples), f"{len(groups)} groups need as many examples, not {len(examples)}")
     updates: Updates = [[] for _ in range(run.cfg.minibatches)]
     kinds: dict[tuple[int, bool], list[Group]] = {}
-    for example, group, skip in zip(examples, groups, idle or [False] * len(groups)):
+    for example, group, skip in zip(examples, groups, idle or [False] * len(groups), strict=True):
         if trained := [sample for sample in group if sample.answer]:  # a reply may have been left out
-            rows = split_group(trained, run.compute.layout.width)
-            kinds.setdefault((example.index % len(updates), skip), []).extend(rows)
-    for (number, skip), rows in kinds.items():
-        updates[number] += [replace(batch, backward=not skip) for batch in pack(rows, run.compute.layout)]
+            parts = split_group(trained, run.compute.layout.width)
+            kinds.setdefault((example.index % len(updates), skip), []).extend(parts)
+    for (number, skip), parts in kinds.items():
+        updates[number] += [replace(batch, backward=not skip) for batch in pack(parts, run.compute.layout)]
     return updates
 
 

@@ -138,23 +138,30 @@ def over_chunks(f: Callable, batch: Batch, hidden: Tensor, head: Tensor, *fixed:
 
 
 def logits_of(hidden: Tensor, head: Tensor) -> Tensor:
-    """[n,D] -> [1,n+1,V]. With `labels_of`, n scattered tokens become one sequence, in which t predicts t+1."""
+    """[n,D] -> [1,n+1,V]. Row i has the logits of target i, and the last row is spare.
+
+    `shifted_ce` takes a sequence, in which each position predicts the next one's label. With the spare row, and the
+    blank label that `cross_entropy` puts in front, any n trained tokens line up as such a sequence:
+
+        logits   row 0    row 1     row 2     spare
+        labels   IGNORE   target 0  target 1  target 2
+    """
     logits = unembed(F.pad(hidden, (0, 0, 0, 1)), head)
     if logits.is_cpu and logits.requires_grad and not torch.compiler.is_compiling():
         logits.register_hook(partial(F.hardshrink, lambd=1e-30))  # denormal gradients make some CPUs ten times slower
     return logits[None]
 
 
-def labels_of(targets: Tensor) -> Tensor:
-    """[n] -> [1,n+1]"""
-    return F.pad(targets, (1, 0), value=IGNORE)[None]
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """-log p(target), from the logits that `logits_of` gives. [1,n+1,V], [n] -> [n]"""
+    return shifted_ce(logits, F.pad(targets, (1, 0), value=IGNORE)[None])[0]
 
 
 def target_logprobs(out: Outputs, batch: Batch) -> Tensor:
     """The log-prob of each trained token, over the whole head. [N]"""
 
     def chunk(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-        return -shifted_ce(logits_of(hidden, head), labels_of(targets))[0]
+        return -cross_entropy(logits_of(hidden, head), targets)
 
     return over_chunks(chunk, batch, out["hidden"], out["head"], batch.targets)
 
@@ -164,7 +171,7 @@ def sampled_logprobs(out: Outputs, batch: Batch, vocab: int, temperature: float)
 
     def chunk(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = apply_temperature(logits_of(hidden, head)[..., :vocab], temperature)
-        return -shifted_ce(logits, labels_of(targets))[0], entropy(logits)[0, :-1]
+        return -cross_entropy(logits, targets), entropy(logits)[0, :-1]
 
     return over_chunks(chunk, batch, out["hidden"], out["head"], batch.targets)
 

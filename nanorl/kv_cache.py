@@ -38,7 +38,7 @@ class KVCache:
 class Session:
     """Calls of the sampler between which the weights do not change, such as the turns of a step's episodes."""
 
-    lasting: dict  # holds the cache for the whole run, if CUDA graphs point into it
+    lasting: dict = field(default_factory=dict)  # holds the cache for the whole run, if CUDA graphs point into it
     passing: dict = field(default_factory=dict)  # holds it otherwise, so that training gets its memory back
     version: object = field(default_factory=object)  # unique to the session, so it identifies the weights
 
@@ -109,7 +109,7 @@ def load_prompts_(model: Model, compute: Compute, cache: KVCache, prompts: dict[
     copy_slots_(compute, cache, twins)
 
 
-def _read_(model: Model, compute: Compute, cache: KVCache, slots: Any, starts: Any, ends: Any) -> int:
+def _read_(model: Model, compute: Compute, cache: KVCache, slots: Any, starts: np.ndarray, ends: np.ndarray) -> int:
     """Prefill: compute the keys and values of up to Q more tokens in each of R slots, and return Q. [R] each
 
     The tokens go through the model on one axis. Only attention lays them on a grid [R,Q], which has padding.

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from nanorl.compute import project
+
 Params = dict[str, Tensor]
 EMBEDDING = "model.embed_tokens.weight"
 LORA_SCALE = 2  # α / r
-AMD = torch.cpu.get_capabilities().get("sse4a", False)  # only AMD's processors have these instructions
-_AVX512 = torch.cpu.get_capabilities().get("avx512_f", False)
 
 
 @dataclass(eq=False)
@@ -53,23 +53,8 @@ class Model:
     params: Params
 
 
-def project(x: Tensor, weight: Tensor) -> Tensor:
-    """x·Wᵀ. [T,in], [out,in] -> [T,out]. The CPU has faster ways to the same numbers, which docs/speed.md compares."""
-    cpu = x.is_cpu and not torch.compiler.is_compiling()
-    amd = cpu and AMD and x.dtype == torch.float32
-    if cpu and 1 < len(x) <= (5 if amd else 16):  # the few rows of a decoding step
-        return (weight @ x.T).T.contiguous()
-    if amd and len(x) < 128 and len(weight) % 32 == 0 and not torch.is_grad_enabled():  # blocks that fit in the cache
-        blocks = weight.unflatten(0, (-1, 32)).mT  # [n,in,32]. einops' own time would show here
-        return torch.bmm(x.expand(len(blocks), -1, -1), blocks).transpose(0, 1).flatten(1)
-    if amd and _AVX512 and len(x) >= 128:  # there, oneDNN has twice MKL's speed
-        image = rearrange(x[None, None], "b y t i -> b i y t")  # torch sends it only convolutions
-        return rearrange(F.conv2d(image, weight[..., None, None]), "b o y t -> (b y t) o")
-    return x @ weight.T
-
-
 def linear(p: Params, name: str, x: Tensor) -> Tensor:
-    """x·Wᵀ + b, plus 2·x·Aᵀ·Bᵀ where the layer has a LoRA adapter. [T,in] -> [T,out]."""
+    """x·Wᵀ + b, plus 2·x·Aᵀ·Bᵀ where the layer has a LoRA adapter. [T,in] -> [T,out]. `project(x, W)` is x @ W.T."""
     weight = p[f"{name}.weight"].to(x.dtype)
     if f"{name}.lora_A.weight" not in p:
         y = project(x, weight)

@@ -1,19 +1,23 @@
 """The state that training changes, the optimiser that changes it, and the learning rate's schedule."""
 
+from __future__ import annotations
+
 import math
 import uuid
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from threading import RLock
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from nanorl.config import Config
+from nanorl.distributed import gather_and_cast, mesh_of, sharded_update_
 from nanorl.lora import TOKEN_ROWS, token_rate
 from nanorl.model import Params
+from nanorl.trees import Tree
 
 CRITIC = "critic."  # the critic's tensors sit beside the policy's, under this prefix
 SCALE_GROWS_EVERY = 1000  # updates between doublings of the loss scale
@@ -21,18 +25,20 @@ SCALE_GROWS_EVERY = 1000  # updates between doublings of the loss scale
 
 @dataclass
 class State:
-    """All that the next step depends on, and so all that a checkpoint holds."""
+    """All that training changes. A checkpoint holds all but the last three fields."""
 
     params: Params  # what is trained, in fp32: the weights or a LoRA adapter, and the critic
-    _: KW_ONLY
-    optimizer: Any  # the optimiser's own state
-    algorithm: Any = None  # the algorithm's own state, if its row has `init`
+    optimizer: Tree  # the optimiser's own state
+    algorithm: Tree = None  # the algorithm's own state, if it has `init`
     step: int = 0  # steps finished
     updates: int = 0  # updates applied; a step may have several
     loss_scale: float = 2.0**16  # for fp16, whose small gradients would round to 0
     bad_steps: int = 0  # steps in a row whose gradient was not finite
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     unlogged: dict = field(default_factory=dict)  # the last step's metrics, until it has been evaluated and logged
+    working: Params = field(default_factory=dict)  # in 16 bits or under --shard, the copy that the model computes with
+    can_be_saved: bool = True  # false from a step's first update to its end, when the weights match no finished step
+    lock: RLock = field(default_factory=RLock)  # a signal saves from another thread, and holds this meanwhile
 
 
 @dataclass(frozen=True)
@@ -42,8 +48,8 @@ class Optimizer:
     `update` changes `params` in place. `rates` has each tensor's learning rate, and `count` is the updates so far.
     """
 
-    init: Callable[[Params], Any]
-    update: Callable[[Params, Params, Any, dict[str, float], int, Config], Any]
+    init: Callable[[Params], Tree]
+    update: Callable[[Params, Params, Tree, dict[str, float], int, Config], Tree]
 
 
 def adamw_init(params: Params) -> dict[str, Params]:
@@ -66,17 +72,34 @@ ADAMW = Optimizer(adamw_init, adamw_update_)
 
 
 def new_state(params: Params, optimizer: Optimizer = ADAMW) -> State:
-    return State(params, optimizer=optimizer.init(params))
+    return State(params, optimizer.init(params))
 
 
 def update_(optimizer: Optimizer, state: State, grads: Params, lr: float, critic_lr: float, cfg: Config) -> None:
     """One step of the optimiser. The critic and LoRA's token rows have learning rates of their own."""
     rates = {name: critic_lr if name.startswith(CRITIC) else lr for name in state.params}
     rates |= {name: token_rate(rows, lr) for name, rows in state.params.items() if TOKEN_ROWS in name}
-    state.optimizer = optimizer.update(state.params, grads, state.optimizer, rates, state.updates, cfg)
+    update = optimizer.update if mesh_of(state.params) is None else partial(sharded_update_, optimizer.update)
+    with state.lock:  # waits for a save that has begun
+        state.can_be_saved = False
+    state.optimizer = update(state.params, grads, state.optimizer, rates, state.updates, cfg)
     state.updates += 1
     if state.updates % SCALE_GROWS_EVERY == 0:
         state.loss_scale = min(2 * state.loss_scale, 2.0**24)
+
+
+def end_step_(state: State, metrics: dict, finite: bool, own: Tree) -> None:
+    """Count the step, and keep the algorithm's `own` state. The metrics wait here, to outlast a failed evaluation."""
+    with state.lock:
+        state.step, state.bad_steps = state.step + 1, 0 if finite else state.bad_steps + 1
+        state.algorithm, state.unlogged, state.can_be_saved = own, metrics, True
+
+
+def working_copy_(state: State) -> Params:
+    """The trained weights, whole and in the compute type. They always go into the same tensors, for CUDA graphs."""
+    for name, tensor in state.working.items():
+        tensor.copy_(gather_and_cast(state.params[name], tensor.dtype))
+    return state.working or state.params
 
 
 def split_critic(params: Params) -> tuple[Params, Params]:

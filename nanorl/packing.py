@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from nanorl.errors import require
 from nanorl.losses import IGNORE
@@ -70,9 +71,10 @@ class Batch:
     extra: dict[str, Tensor]  # [N, ...] each: the samples' own numbers, and what `prepare` adds
     tokens: int  # the samples' total length
     groups: list[int]  # which of the groups that `pack` was given it holds
+    lengths: list[int]  # the number of trained tokens in each sample
+    capacity: int  # in a fixed layout, the most tokens that any micro-batch has
+    group_size: int  # the largest number that divides the size of every group
     backward: bool = True  # false where the gradient is expected to be 0
-    capacity: int = 0  # in a fixed layout, the most tokens that any micro-batch has
-    group_size: int = 0  # the largest number that divides the size of every group
 
 
 Updates = list[list[Batch]]  # a step's updates, each a list of micro-batches
@@ -85,8 +87,9 @@ def as_sample(prompt: list[int] | np.ndarray, answer: list[int], **extra: Any) -
 
 def _extra_by_token(sample: Sample, name: str) -> np.ndarray:
     """`sample.extra[name]` for each trained token. [trained, ...]"""
-    values = np.asarray(sample.extra[name])
-    return values if values.ndim else np.full(np.count_nonzero(sample.labels != IGNORE), values)
+    values, trained = np.asarray(sample.extra[name]), np.count_nonzero(sample.labels != IGNORE)
+    require(values.shape[:1] in ((), (trained,)), f"extra[{name!r}] must be one number, or one for each trained token")
+    return values if values.ndim else np.full(trained, values)
 
 
 def shared_length(group: Group) -> int:
@@ -166,6 +169,7 @@ def _collate(groups: dict[int, Group], layout: Layout) -> Batch:
         extra={name: tensor(array, padding) for name, array in extra.items()},
         tokens=sum(len(sample.ids) for sample in samples),
         groups=list(groups),
+        lengths=np.bincount(owners[index], minlength=len(samples)).tolist(),
         capacity=max(layout.tokens, layout.width) if layout.fixed else 0,
         group_size=math.gcd(*map(len, groups.values())),
     )
@@ -236,11 +240,12 @@ def per_sample(batch: Batch) -> Tensor:
     return per_group(batch, 1)
 
 
-def timeline_index(batch: Batch) -> Tensor:
-    """Where each trained token lies on the timeline. [N]"""
-    return torch.arange(len(batch.sample), device=batch.sample.device) + batch.sample
+def unpack(values: Tensor, batch: Batch) -> Tensor:
+    """A row for each of the S samples, with zeros after its last trained token. [N] -> [S,L]"""
+    return pad_sequence(list(values[: sum(batch.lengths)].split(batch.lengths)), batch_first=True)
 
 
-def to_timeline(values: Tensor, batch: Batch) -> Tensor:
-    """For GAE: each sample's values one after another, and a 0 between any two samples. [N] -> [1,2N]"""
-    return values.new_zeros(2 * len(values)).index_add(0, timeline_index(batch), unpadded(values, batch))[None]
+def repack(rows: Tensor, batch: Batch) -> Tensor:
+    """The inverse of `unpack`. [S,L] -> [N]"""
+    values = torch.cat([row[:length] for row, length in zip(rows, batch.lengths, strict=True)])
+    return F.pad(values, (0, len(batch.targets) - len(values)))

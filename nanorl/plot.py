@@ -6,9 +6,10 @@ from pathlib import Path
 
 import tyro
 
-from nanorl.errors import require
-from nanorl.io.terminal import blame, import_extra, run_main
-from nanorl.runtime.flags import parse_flags
+from nanorl.errors import blame, require
+from nanorl.io.terminal import import_extra, run_main
+from nanorl.runtime.flags import given_flags
+from nanorl.runtime.folder import METRICS_LOG
 from nanorl.runtime.report import read_log
 
 # Each algorithm logs only some of these.
@@ -26,8 +27,8 @@ class Flags:
 
 
 def main(args: list[str]) -> None:
-    flags = parse_flags(Flags, args)
-    runs = {run: read_log(run / "metrics.jsonl") for run in flags.runs}
+    flags = Flags(**given_flags(Flags, args, "runs"))
+    runs = {run: read_log(run / METRICS_LOG) for run in flags.runs}
     logged = {key.removeprefix("eval/") for lines in runs.values() for line in lines for key in line}
     rewarded = any("reward" in line for lines in runs.values() for line in lines)
     names = [name for name in flags.curves if name in logged and (name != "reward" or rewarded)]

@@ -6,7 +6,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +16,10 @@ from nanorl.compute import Compute, jit, with_fallback
 from nanorl.forward import blocks
 from nanorl.kv_cache import KVCache, Session, attend_, causal_mask, copy_slots_, load_prompts_, on_device, open_cache
 from nanorl.losses import logprobs
-from nanorl.model import EMBEDDING, Arch, Model, Params, head, rms_norm, unembed
-from nanorl.rounding import rounded
+from nanorl.model import EMBEDDING, Model, head, rms_norm, unembed
 from nanorl.sampling import apply_temperature, sample_logits
 
-_Prompts = list[np.ndarray]
+Prompts = list[np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,9 @@ class Reply:
     logprobs: list[float]
     finished: bool
     left_out: str = ""  # if a server gave nothing that can be trained, why
+
+
+Generate = Callable[[Prompts, Tensor], list[list[Reply]]]  # as `torch_rollout`, with its first four arguments given
 
 
 def trim(ids: list[int], logprobs: list[float], stops: tuple[int, ...]) -> Reply:
@@ -66,22 +67,17 @@ class Decoding:
 
 
 def torch_rollout(
-    arch: Arch, compute: Compute, sampler: Sampler, params: Params, prompts: _Prompts, uniform: Tensor, kept: Any = None
+    model: Model, compute: Compute, sampler: Sampler, session: Session, prompts: Prompts, uniform: Tensor
 ) -> list[list[Reply]]:
-    """For each prompt, a group of replies. `uniform` [prompts, group, T] has one random number for each new token.
-
-    Calls that get the same dict as `kept` share their CUDA graphs. A `Session` also shares keys and values.
-    """
-    model = Model(arch, rounded(params, compute.dtype))
-    session = kept if isinstance(kept, Session) else Session({} if kept is None else kept)
-    progress = with_fallback(compute, lambda: list(schedule(model, compute, sampler, prompts, uniform, session)))
+    """For each prompt, a group of replies. `uniform` [P,G,T] has one random number for each new token."""
+    progress = with_fallback(compute, lambda: list(schedule(model, compute, sampler, session, prompts, uniform)))
     groups = progress[-1] if progress else []
     return [[trim(s.ids[-len(s.logprobs) :].tolist(), s.logprobs, sampler.stops) for s in group] for group in groups]
 
 
 @torch.no_grad()
 def schedule(
-    model: Model, compute: Compute, sampler: Sampler, prompts: _Prompts, uniform: Tensor, session: Session
+    model: Model, compute: Compute, sampler: Sampler, session: Session, prompts: Prompts, uniform: Tensor
 ) -> Iterator[list[list[Decoding]]]:
     """Yields each prompt's sequences whenever they have grown. The running ones have the first slots, in order."""
     groups = [[Decoding(np.asarray(ids), u) for u in draws] for ids, draws in zip(prompts, uniform.cpu().numpy())]
@@ -112,7 +108,7 @@ def _decode_(model: Model, compute: Compute, sampler: Sampler, cache: KVCache, r
     graphs, live, (slots, size) = _can_capture(model, compute), len(running), cache.ids.shape
     count = min(16 if graphs else 1, *(len(s.uniform) for s in running))
     # Graphs need few shapes, so the step then runs on some spare rows, and attends over a longer span.
-    rows = min(_round_up(live, 8), slots) if graphs or compute.compiled else live
+    rows = min(_round_up(live, 8), slots) if graphs or compute.compiler.on else live
     span = max(len(s.ids) for s in running) + count - 1
     shape = rows, min(_round_up(span, 256), size) if graphs else span
     step_ = partial(_decode_blocks_, model, compute, cache, *shape)
@@ -159,10 +155,10 @@ def _attentions(compute: Compute, cache: KVCache, rows: int, span: int) -> list[
     return [partial(attend_, layer, slice(rows), places, mask) for layer in cache.kv]
 
 
-def capture_graph(step_: Callable[[], None], slots: Any) -> Callable[[], None]:
+def capture_graph(step_: Callable[[], None], cache: KVCache) -> Callable[[], None]:
     """`step_` as a CUDA graph, whose hundreds of kernels cost one launch. Capturing does not run it."""
-    slots.pool = slots.pool or torch.cuda.graph_pool_handle()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), slots.pool, capture_error_mode="thread_local"):
+    cache.pool = cache.pool or torch.cuda.graph_pool_handle()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), cache.pool, capture_error_mode="thread_local"):
         step_()
     return graph.replay
 
@@ -170,7 +166,7 @@ def capture_graph(step_: Callable[[], None], slots: Any) -> Callable[[], None]:
 def _can_capture(model: Model, compute: Compute) -> bool:
     """A graph cannot hold a mixture of experts, whose routing reads values on the host. Other code may do so too."""
     on_host = model.arch.experts_per_token or model.arch.network
-    return compute.compiled and compute.layout.device.type == "cuda" and not on_host
+    return compute.compiler.on and compute.layout.device.type == "cuda" and not on_host
 
 
 def _round_up(n: int, least: int) -> int:

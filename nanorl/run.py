@@ -3,26 +3,29 @@
 A Run is all that stays the same from step to step. What changes is the State in optim.py.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import Any
 
+from numpy.random import RandomState
 from torch import Tensor
 
-from nanorl.compute import Compute, jit
+from nanorl.compute import Compute, T, jit
 from nanorl.config import Config
 from nanorl.distributed import gather
-from nanorl.errors import require
+from nanorl.errors import UserError
 from nanorl.forward import Outputs, detached, forward, sampled_logprobs, scores
 from nanorl.kv_cache import Session
 from nanorl.lora import with_token_rows
 from nanorl.model import Arch, Model, Params
 from nanorl.optim import ADAMW, Optimizer, split_critic
 from nanorl.packing import Batch, Group, per_token
-from nanorl.rollout import Sampler, torch_rollout
+from nanorl.rollout import Generate, Sampler, torch_rollout
 from nanorl.rounding import rounded
+from nanorl.trees import Tree
 
 
 @dataclass(frozen=True)
@@ -32,22 +35,42 @@ class Example:
     samples: Group
     row: dict  # for a prompt, the row of the data that it came from
     index: int  # its place among the step's examples, over all ranks. It decides its random numbers
-    number: int = field(default=-1, kw_only=True)  # its place in the data: this is `run.data[number]`
+    number: int = -1  # its place in the data: this is `run.data[number]`
+
+
+@dataclass(frozen=True)
+class Episode:
+    ids: list[int]
+    labels: list[int]
+    logprobs: list[float] = field(default_factory=list)  # the sampler's, for the ids that train
+    turns: int = 0
+    cut_off: bool = False  # whether a limit ended it
+    left_out: str = ""  # if a server failed to give a reply, why. Such an episode is neither scored nor trained
+
+    @property
+    def length(self) -> int:
+        """The tokens that the model wrote, in all its turns."""
+        return len(self.logprobs)
+
+
+Episodes = list[list[Episode]]  # G for each of this rank's P prompts
+Turns = dict[int, Episode]  # some episodes by their numbers. Episode g of prompt p has the number p·G + g
+Respond = Callable[[Turns], Turns]  # adds an observation to each episode that goes on after its turn
 
 
 @dataclass(frozen=True)
 class Algorithm:
-    """A row of the table in train.py. The loss is Σ weight·loss / Σ weight, over all micro-batches and ranks."""
+    """An entry of the table in train.py. The loss is Σ weight·loss / Σ weight, over all micro-batches and ranks."""
 
-    encode: Callable  # (row, tokenizer, max_len) -> groups of samples. It runs once for each row, before training
-    prepare: Callable  # (run, params, examples, step) -> (updates, metrics). It runs once a step, with no gradient
-    loss: Callable  # (run, outputs, batch) -> {"loss": ..., and terms to log}, none of them averaged
+    encode: Callable[..., list[Group]]  # (row, tokenizer, max_len). It runs once for each row, before training
+    prepare: Callable[..., tuple]  # (run, params, examples, step) -> (updates, metrics). It runs once a step
+    loss: Callable[[Run, Outputs, Batch], dict[str, Tensor]]  # "loss" and any terms to log, none of them averaged
     weight: Callable[[Batch], Tensor] = per_token  # the weight of each element of those terms in their mean
     _: KW_ONLY
-    denominator: Callable | None = None  # (run, batch) -> a number, whose sum divides the loss in place of Σ weight
+    denominator: Callable[[Run, Batch], float] | None = None  # its sum divides the loss in place of Σ weight
     optimizer: Optimizer = ADAMW
-    init: Callable | None = None  # (run, params) -> its own state. `prepare` then also takes that, and returns the next
-    choose: Callable | None = None  # (run, step, rng, own state) -> the numbers of a step's examples
+    init: Callable[[Run, Params], Tree] | None = None  # its own state, which `prepare` then takes and returns too
+    choose: Callable[[Run, int, RandomState, Tree], list[int]] | None = None  # the numbers of a step's examples
     samples: bool = False  # it generates replies. So does any algorithm whose encoder gives prompts
     rewards: bool = False  # --reward scores the replies
     reference: bool = False  # `run.reference` is the starting model, if --beta is above 0
@@ -57,22 +80,24 @@ class Algorithm:
     defaults: dict = field(default_factory=dict)  # its defaults for existing flags
     flags: dict = field(default_factory=dict)  # its own flags, each with a default, which also gives the type
 
-    def __post_init__(self) -> None:
-        for name in self.defaults:
-            require(hasattr(Config, name), f"defaults: there is no flag {name!r}. A new one goes in `flags`")
-        for name, value in self.flags.items():
-            require(not hasattr(Config, name), f"flags: {name!r} exists already. Its value goes in `defaults`")
-            typed = type(value) in (bool, int, float, str, tuple)
-            require(typed, f"flags: the default of {name!r} must be a bool, a number, a string or a tuple")
 
+def torch_engine(run: Run, params: Params, lasting: dict | None = None) -> Generate:
+    """The built-in sampler. Its calls share their keys and values, so it must be loaded again after an update.
 
-def torch_engine(run: "Run", params: Params) -> Callable:
-    """The built-in sampler with the policy's weights: `generate(prompts, uniform) -> replies`.
-
-    Its calls share their keys and values, so it must be loaded again after an update.
+    With CUDA graphs, its KV cache stays in `lasting` from one step to the next.
     """
-    weights, session = policy(run, params).params, Session(run.kv_cache)
-    return partial(torch_rollout, run.arch, run.compute, run.sampler, weights, kept=session)
+    session = Session({} if lasting is None else lasting)
+    return partial(torch_rollout, policy(run, params), run.compute, run.sampler, session)
+
+
+def no_environment(run: Run, examples: list[Example], step: int) -> AbstractContextManager[tuple[Turns, Respond]]:
+    """An environment gives the episodes whose prompts it has written, and its `Respond`. This one does neither."""
+    return nullcontext(({}, lambda turns: turns))
+
+
+def no_score(run: Run, examples: list[Example], episodes: Episodes) -> tuple[Tensor, dict]:
+    """A score gives the rewards [P,G], with NaN where there is none, and metrics."""
+    raise UserError("this Run has no `score`")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,19 +110,16 @@ class Run:
     sampler: Sampler
     steps: int
     data: Sequence[tuple[Group, dict]] = ()  # each example's samples and its row
-    compute: Compute = Compute()
+    compute: Compute = field(default_factory=Compute)
     # Frozen weights, for the algorithms that use them.
-    reference: Model | Any = None  # the starting policy
-    teacher: Model | Any = None
+    reference: Model | None = None  # the starting policy
+    teacher: Model | None = None
     base: Params = field(default_factory=dict)  # under LoRA, the weights that are not trained
     token_ids: tuple[int, ...] = ()  # under LoRA, the tokens whose embeddings train too
-    # Where RL meets the world. See `experience.sample_episodes` for the first two.
-    load_engine: Callable = torch_engine  # (run, params) -> generate, which is good until the next update
-    environment: Callable = lambda run, examples, step: nullcontext(({}, lambda turns: turns))  # answers no turn
-    score: Any = None  # (run, examples, episodes) -> (rewards [P,G] with NaN for no score, metrics)
-    # Memory that every step reuses, since CUDA graphs point into it.
-    working: Params = field(default_factory=dict)  # in 16 bits or under --shard, a whole copy of the trained weights
-    kv_cache: dict = field(default_factory=dict)
+    # The three places where a step meets the world.
+    load_engine: Callable[[Run, Params], Generate] = torch_engine
+    environment: Callable[[Run, list[Example], int], AbstractContextManager[tuple[Turns, Respond]]] = no_environment
+    score: Callable[[Run, list[Example], Episodes], tuple[Tensor, dict]] = no_score
 
 
 def policy(run: Run, params: Params) -> Model:
@@ -119,22 +141,17 @@ def outputs(run: Run, params: Params, batch: Batch) -> Outputs:
     return out
 
 
-def infer(run: Run, read: Callable, model: Model, batch: Batch) -> Any:
+def infer(run: Run, read: Callable[[Run, Outputs, Batch], T], model: Model | None, batch: Batch) -> T:
     """`read(run, outputs, batch)` with no gradient, compiled as a loss is."""
+    assert model, "there is no such model. For `run.reference`, the algorithm needs reference=True and a --beta above 0"
     return jit(read, run.compute)(run, detached(forward(model, run.compute, batch), batch, run.compute), batch)
 
 
 def policy_logprobs(run: Run, out: Outputs, batch: Batch) -> tuple[Tensor, ...]:
     """Log-probs [N] and entropies [N] of sampled tokens, at the sampler's temperature."""
-    return sampled_logprobs(out, batch, run.sampler.vocab, run.cfg.temperature)
+    return sampled_logprobs(out, batch, run.sampler.vocab, run.sampler.temperature)
 
 
 def total_weight(run: Run, batches: list[Batch]) -> float:
     """What a term's sum is divided by: the weights of these micro-batches and of the other ranks'."""
     return sum(gather(float(sum(run.algo.weight(batch).sum() for batch in batches))))
-
-
-def loss_denominator(run: Run, batches: list[Batch], total: float) -> float:
-    """What the loss's sum is divided by: the `total` weight, unless the algorithm has its own denominator."""
-    own = run.algo.denominator
-    return sum(gather(float(sum(own(run, batch) for batch in batches)))) if own else total

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import tyro
 
-from nanorl.envs.rewards import opening_length
-from nanorl.errors import require
-from nanorl.io.terminal import blame, run_main, say
-from nanorl.runtime.flags import parse_flags
-from nanorl.runtime.report import EVAL_LOG, summary, whole_lines
+from nanorl.envs.episodes import opening_length
+from nanorl.errors import blame, require
+from nanorl.io.terminal import run_main, say
+from nanorl.runtime.flags import given_flags
+from nanorl.runtime.folder import EVAL_LOG, SAMPLES_LOG
+from nanorl.runtime.report import summary, whole_lines
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ def show_group(records: list[dict]) -> None:
 
 
 def main(args: list[str]) -> None:
-    flags = parse_flags(Flags, args)
-    path = flags.run if flags.run.is_file() else flags.run / (EVAL_LOG if flags.eval else "samples.jsonl")
+    flags = Flags(**given_flags(Flags, args, "run"))
+    path = flags.run if flags.run.is_file() else flags.run / (EVAL_LOG if flags.eval else SAMPLES_LOG)
     hint = ". Try --eval" * (not flags.eval and (flags.run / EVAL_LOG).exists())
     require(path.is_file(), f"{path}: no such file, so there are no episodes to show{hint}")
     with blame(f"{path} is no log of episodes", KeyError):

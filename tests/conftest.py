@@ -8,12 +8,9 @@ os.environ["WANDB_MODE"] = "offline"
 
 import pytest
 import torch
-import tyro
 from helpers import fit
 
-import nanorl.train
-import train
-from nanorl.compute import jit
+from nanorl import train
 
 gc.set_threshold(100_000)  # as in sitecustomize.py
 # A background job ignores SIGINT, and the processes that tests start and interrupt would inherit that.
@@ -31,18 +28,6 @@ def scratch(request, tmp_path, monkeypatch):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(autouse=True)
-def help_only_when_asked(monkeypatch):
-    """To find each flag's help, tyro parses source files. That takes longer than many a tiny run."""
-    real = tyro.cli
-
-    def cli(kind, args, config, **options):
-        skip = () if "--help" in (args or ()) else (tyro.conf.HelptextFromCommentsOff,)
-        return real(kind, args=args, config=config + skip, **options)
-
-    monkeypatch.setattr(tyro, "cli", cli)
-
-
 @pytest.fixture
 def short_task(monkeypatch):
     """Fewer rows of the built-in task to encode."""
@@ -50,10 +35,9 @@ def short_task(monkeypatch):
 
 
 @pytest.fixture
-def rows(monkeypatch):
+def algorithms(monkeypatch):
     """The table of algorithms, for a test to change."""
     monkeypatch.setattr(train, "ALGORITHMS", table := dict(train.ALGORITHMS))
-    monkeypatch.setattr(nanorl.train, "ALGORITHMS", table)
     return table
 
 
@@ -70,9 +54,7 @@ def compiling(request, monkeypatch):
 
     monkeypatch.setattr(torch, "compile", compile)
     torch._dynamo.reset()
-    jit.cache_clear()
     yield f"--compile {request.param}"
-    jit.cache_clear()
     assert bool(compiled) == (request.param == "on")
 
 

@@ -3,7 +3,7 @@
 python docs/examples/from_scratch.py
 
 Ids 0 to 9 are digits, and 10 ends a reply. After the prompt [7], the best reply is [8, 9, 0, 1].
-This is train.py in miniature, for one process. docs/tour.md explains each part.
+Where one_file.py writes out the model, the sampler and the batch, this takes them from the core.
 """
 
 import torch
@@ -48,17 +48,20 @@ def loss(run, out, batch):
     return {"loss": clipped_loss(logp, batch.extra["sampled"], batch.extra["advantage"])}
 
 
+def mean_loss(params, run, batches):
+    total = sum(loss(run, outputs(run, params, batch), batch)["loss"].sum() for batch in batches)
+    return total / total_weight(run, batches)
+
+
 torch.manual_seed(0)
-cfg, state = Config(group_size=16, max_new_tokens=LENGTH, temperature=1.0, lr=1e-3), new_state(new_weights())
+cfg, state = Config(group_size=16, max_new_tokens=LENGTH, lr=1e-3), new_state(new_weights())
 arch = Arch(frequencies=tuple(1e4 ** (-i / 8) for i in range(8)))  # heads of width 16
-sampler = Sampler(VOCAB, stops=(10,), temperature=cfg.temperature)
+sampler = Sampler(VOCAB, stops=(10,), temperature=1.0)
 run = Run(cfg=cfg, algo=Algorithm(None, prepare, loss), arch=arch, sampler=sampler, steps=80)
 examples = [Example([as_sample([digit], [])], row={}, index=digit) for digit in range(10)]
 
 for step in range(run.steps):
     (batches,), metrics = run.algo.prepare(run, state.params, examples, step)
-    leaves = {name: tensor.detach().requires_grad_() for name, tensor in state.params.items()}
-    total = sum(run.algo.loss(run, outputs(run, leaves, batch), batch)["loss"].sum() for batch in batches)
-    (total / total_weight(run, batches)).backward()
-    update_(run.algo.optimizer, state, {name: leaf.grad for name, leaf in leaves.items()}, cfg.lr, cfg.lr, cfg)
+    grads = torch.func.grad(mean_loss)(state.params, run, batches)
+    update_(run.algo.optimizer, state, grads, cfg.lr, cfg.lr, cfg)
     print(f"step {step + 1:2}  reward {metrics['reward']:.2f}  {'█' * round(40 * metrics['reward'])}")

@@ -36,7 +36,7 @@ def update_(params, grads, state, rates, count, cfg):
     return ADAMW.update(params, grads, state, rates, count, cfg)
 
 
-ALGORITHMS |= {name: replace(row, optimizer=Optimizer(init, update_)) for name, row in ALGORITHMS.items()}
+ALGORITHMS |= {name: replace(algo, optimizer=Optimizer(init, update_)) for name, algo in ALGORITHMS.items()}
 
 if __name__ == "__main__":
     cli()

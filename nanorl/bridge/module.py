@@ -19,9 +19,9 @@ from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 from nanorl.compute import Compute
-from nanorl.errors import UserError, require
+from nanorl.errors import UserError, blame, require
 from nanorl.io.files import write_json
-from nanorl.io.terminal import blame, import_extra
+from nanorl.io.terminal import import_extra
 from nanorl.model import EMBEDDING, Model, Network, Params, linear
 
 library = partial(import_extra, "transformers", "transformers")

@@ -22,9 +22,9 @@ from torch.nn.utils.rnn import pad_sequence
 from nanorl.attention import Span, attend_in_spans, packed_attention, sees
 from nanorl.bridge.module import Bridge, call, library
 from nanorl.compute import Compute
-from nanorl.errors import UserError, require
+from nanorl.errors import UserError, blame, require
 from nanorl.forward import forward
-from nanorl.io.terminal import blame
+from nanorl.kv_cache import Session
 from nanorl.losses import logprobs
 from nanorl.model import EMBEDDING, Arch, Model, Params, unembed
 from nanorl.packing import Batch, as_sample, pack
@@ -63,9 +63,7 @@ def attention(layer: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, 
     return rearrange(attended, "t (h e) -> 1 t h e", e=width)[..., :narrower], None
 
 
-def packed_step(
-    model: Model, compute: Compute, ids: Tensor, positions: Tensor, attentions: Iterable[Callable]
-) -> Tensor:
+def packed_step(model: Model, compute: Compute, ids: Tensor, positions: Tensor, attentions: Iterable) -> Tensor:
     """[T] -> [T,D]. With a mask of ones, transformers does not look for packed samples by itself."""
     row: dict = dict(input_ids=ids[None], position_ids=positions[None], attention_mask=torch.ones_like(ids)[None])
     return call(model, compute, **row, attentions=iter(attentions))[1][0]
@@ -247,7 +245,7 @@ def cache_shapes(model: Model) -> list[tuple[int, int]]:
 def compare(model: Model, own_logits: Callable) -> None:
     """Sample two replies to each prompt and pack them. The sampler and the trainer must give the model's logits."""
     sampler, uniform = Sampler(64, (), temperature=4.0), torch.linspace(0.05, 0.95, 12).view(2, 2, 3)
-    replies = torch_rollout(model.arch, FP32, sampler, model.params, PROMPTS, uniform)
+    replies = torch_rollout(model, FP32, sampler, Session(), PROMPTS, uniform)
     groups = [[as_sample(prompt, reply.ids) for reply in group] for prompt, group in zip(PROMPTS, replies)]
     (batch,) = pack(groups, FP32.layout)
     with torch.enable_grad():  # a leak can be far smaller than any tolerance, but its gradient is never exactly 0

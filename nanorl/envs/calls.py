@@ -4,14 +4,14 @@ import asyncio
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir, contextmanager, suppress
 from functools import cache
 from threading import Event, Thread
 from typing import Any, NamedTuple
 
 from nanorl.errors import UserError
-from nanorl.io.terminal import staying_here, users_code, waiting_for
+from nanorl.io.terminal import users_code, waiting_for
 
 ASYNC_WORKERS = 32
 
@@ -58,23 +58,6 @@ def outside_any_loop() -> Iterator[None]:
         asyncio._set_running_loop(running)
 
 
-def map_in_threads(function: Callable, items: list, workers: int) -> list:
-    """Unlike a thread pool's, these threads are not waited for after Ctrl-C."""
-    futures: list[Future] = [Future() for _ in items]
-    waiting = iter(list(zip(items, futures)))
-
-    def work() -> None:
-        for item, future in waiting:
-            try:
-                future.set_result(function(item))
-            except BaseException as error:
-                future.set_exception(error)
-
-    for _ in range(min(workers, len(items))):
-        Thread(target=work, daemon=True).start()
-    return [future.result() for future in futures]
-
-
 def is_async(function: Callable) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
@@ -105,19 +88,24 @@ def try_all(calls: list[Call], workers: int | None, give_up: bool = True) -> lis
         finally:
             finished.add(id(call))
 
+    def attempt_here(call: Call) -> Any:
+        with chdir("."):
+            return attempt(call)
+
     def oldest() -> str:
         call = next((call for call in calls if id(call) not in finished), calls[-1])
         name = getattr(call.function, "__qualname__", type(call.function).__name__)
         return f"your reward or environment, {name}, {call.about!s:.200}"
 
-    with waiting_for(oldest), outside_any_loop(), staying_here():
+    with waiting_for(oldest), outside_any_loop(), chdir("."):  # which undoes any os.chdir in the user's code
         if workers == 1:
-            return [staying_here()(attempt)(call) for call in calls]
+            return [attempt_here(call) for call in calls]
         event_loop()  # made now, or several threads might each make one
+        pool = ThreadPoolExecutor(workers)
         try:
-            return map_in_threads(attempt, calls, workers)
+            return list(pool.map(attempt, calls))
         finally:
-            failed.set()  # after Ctrl-C, no more calls begin
+            pool.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, no call begins and none is waited for
 
 
 def without_errors(results: list) -> list:

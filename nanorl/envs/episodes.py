@@ -1,4 +1,4 @@
-"""The text side of episodes: decoding the model's turns, and giving them to the user's environments.
+"""The text side of episodes: the user's environments answer the model's turns, and the rewards score them.
 
 `make(row)` gives an object with `step(reply) -> (next messages, reward, done)`, and optionally `close()`.
 `step` may add a dict of numbers to log. Where the row has no prompt, `reset(seed)` gives the opening messages.
@@ -8,23 +8,60 @@
 import copy
 import json
 import math
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from statistics import fmean
 from threading import Thread
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from nanorl.config import Config
+from nanorl.distributed import gather
 from nanorl.envs.calls import Call, CallInfo, call_all, try_all, without_errors
-from nanorl.envs.rewards import as_score
-from nanorl.errors import UserError, require
-from nanorl.experience import Episode
-from nanorl.io.terminal import GRACE, blame
+from nanorl.envs.rewards import Reward, as_score, score
+from nanorl.errors import UserError, blame, require
+from nanorl.io.processes import failing_together, together
+from nanorl.io.terminal import GRACE, say
 from nanorl.losses import IGNORE
-from nanorl.run import Example
+from nanorl.run import Episode, Episodes, Example, Respond, Run, Turns
 from nanorl.text.chat import observation_ids, opening_ids
-from nanorl.text.rows import MAX_ROW, as_message, has_prompt
+from nanorl.text.rows import MAX_ROW, as_message, has_prompt, prompt_of
 from nanorl.text.tokenizer import Tokenizer, decode
+
+
+@dataclass
+class World:
+    """What answers and grades the model."""
+
+    tokenizer: Tokenizer
+    rewards: dict[str, Reward]
+    env: Callable | None  # --env
+    first_held_out: int | None = None  # in an evaluation, the number of the first held-out example
+    seconds: dict[str, float] = field(default_factory=dict)  # the step's time so far in sampling and in scoring
+
+
+def connected(run: Run, world: World) -> Run:
+    return replace(run, environment=partial(environment, world), score=partial(score_episodes, world))
+
+
+@contextmanager
+def timed(world: World, part: str) -> Iterator[None]:
+    """Add the block's time to `world.seconds[part]`, less the time of any such blocks inside it."""
+    started = time.perf_counter() - sum(world.seconds.values())
+    yield
+    spent = time.perf_counter() - sum(world.seconds.values()) - started
+    world.seconds[part] = world.seconds.get(part, 0.0) + spent
+
+
+# ── Playing ──
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +71,7 @@ class TextEpisode(Episode):
     in_reasoning: bool = False  # whether the last turn began inside a <think> that the template opened
     out_of_turns: bool = False  # whether the limit that cut it off was --max-turns
     numbers: dict[str, float] = field(default_factory=dict)  # the sums of those that the environment logs
-    row: dict | None = None  # if `reset` opened it, its row with that "prompt"
+    row: dict = field(default_factory=dict)  # if `reset` opened it, its row with that "prompt"
 
 
 class Outcome(NamedTuple):
@@ -45,30 +82,43 @@ class Outcome(NamedTuple):
 
 
 @contextmanager
-def conversations(make: Any, tokenizer: Tokenizer, cfg: Config, examples: list[Example], seeds: list[int]) -> Iterator:
-    """Gives what `sample_episodes` needs: the episodes that `reset` has opened, and `respond` for after each turn.
+def environment(world: World, run: Run, examples: list[Example], step: int) -> Iterator[tuple[Turns, Respond]]:
+    """Gives the episodes that `reset` has opened, and `respond` for after each turn. With no --env there is one turn.
 
-    `seeds` has one for each example. With no `make`, an episode has one turn.
+    Ranks finish their episodes at different turns, so they only meet at the end.
     """
-    rows = [example.row for example in examples for _ in range(cfg.group_size)] if make else []
-    workers = cfg.reward_workers
+    cfg, tokenizer, workers = run.cfg, world.tokenizer, run.cfg.reward_workers
+    rows = [example.row for example in examples for _ in range(cfg.group_size)] if world.env else []
 
-    def respond(turns: dict[int, Episode]) -> dict[int, TextEpisode]:
+    @timed(world, "score")
+    def respond(turns: Turns) -> Turns:
         episodes = {i: with_text(episode, tokenizer) for i, episode in turns.items()}
-        played = [i for i in episodes if make and not episodes[i].left_out]
+        played = [i for i in episodes if world.env and not episodes[i].left_out]
         outcomes = take_turns([(envs[i], episodes[i].messages[-1]["content"], rows[i]) for i in played], workers)
-        return episodes | {i: with_outcome(episodes[i], o, rows[i], tokenizer, cfg) for i, o in zip(played, outcomes)}
+        return {
+            **episodes,
+            **{i: with_outcome(episodes[i], o, rows[i], tokenizer, cfg) for i, o in zip(played, outcomes)},
+        }
 
-    with environments(make, rows, workers) as envs:
-        unopened = [i for i, row in enumerate(rows) if not has_prompt(row)]
-        resets = {i: reset_call(envs[i], rows[i], seeds[i // cfg.group_size]) for i in unopened}
-        opened = {}
+    started = environments(world.env, rows, workers)
+    with timed(world, "sample"), failing_together(), timed(world, "score"), started as envs:
+        seeds = {i: problem_seed(world, cfg, examples[i // cfg.group_size], step) for i in range(len(rows))}
+        resets = {i: reset_call(envs[i], row, seeds[i]) for i, row in enumerate(rows) if not has_prompt(row)}
+        opened: Turns = {}
         with blame("the environment"):
             for (i, call), messages in zip(resets.items(), call_all(list(resets.values()), workers)):
                 with blame(call.about, TypeError, ValueError):
-                    opened[i] = opened_with(messages, rows[i], tools_on_offer(make), tokenizer, cfg)
-                    rows[i] = opened[i].row or {}
-        yield opened, respond
+                    opened[i] = episode = opened_with(messages, rows[i], tools_on_offer(world.env), tokenizer, cfg)
+                    rows[i] = episode.row
+        with timed(world, "sample"):
+            yield opened, respond
+
+
+def problem_seed(world: World, cfg: Config, example: Example, step: int) -> int:
+    """For `reset`. Evaluation counts from 0, and training draws from 2³⁰ to 2³¹, so they share no seed."""
+    if world.first_held_out is not None:
+        return example.number - world.first_held_out
+    return int(np.random.RandomState([cfg.seed, step, example.index, 1]).randint(2**30, 2**31))
 
 
 def reset_call(env: Any, row: dict, seed: int) -> Call:
@@ -128,7 +178,7 @@ def with_outcome(episode: TextEpisode, outcome: Outcome, row: dict, tokenizer: T
 
 
 @contextmanager
-def environments(make: Callable, rows: list[dict], workers: int | None) -> Iterator[list]:
+def environments(make: Any, rows: list[dict], workers: int | None) -> Iterator[list]:
     """Start an environment for each row. All that started are closed, whatever fails."""
     envs = try_all([Call(CallInfo(row), make, (copy.deepcopy(row),)) for row in rows], workers)
     closes = [Call(CallInfo(row), env.close) for env, row in zip(envs, rows) if hasattr(env, "close")]
@@ -170,3 +220,86 @@ def as_outcome(result: Any, about: object) -> Outcome:
 
 def tools_on_offer(make: Callable | None) -> list | None:
     return getattr(make, "tool_schemas", None)
+
+
+# ── Scoring: a record of each episode, as samples.jsonl has it, and the metrics of many ──
+
+Records = list[list[dict]]  # a group for each prompt
+
+
+def score_episodes(world: World, run: Run, examples: list[Example], episodes: Episodes) -> tuple[Tensor, dict]:
+    """The rewards [P,G], with NaN for no score, and the metrics of all ranks."""
+    with timed(world, "score"):
+        records, everyone = grade(world, examples, episodes)
+    rewards = np.array([[record["reward"] for record in group] for group in records], np.float32)
+    metrics = summarise(everyone) | {"samples": (samples := list(chain(*everyone)))}
+    if run.cfg.group_size > 1 and run.algo.rewards:
+        metrics["flat_groups"] = fmean(len({r["reward"] for r in group} - {None}) < 2 for group in everyone)
+    if mixed := sum(len({r["prompt"] for r in group if "left_out" not in r}) > 1 for group in everyone):
+        metrics["mixed_groups"] = mixed / len(everyone)
+    if run.cfg.rollout_url:
+        metrics["left_out"] = count_left_out(samples)
+    return torch.from_numpy(rewards).view(-1, run.cfg.group_size), metrics
+
+
+def grade(world: World, examples: list[Example], episodes: Episodes) -> tuple[Records, Records]:
+    """The records of this rank's episodes, with their rewards, and those of all ranks."""
+    records = together(partial(reward_records, world, examples, episodes))
+    return records, sorted(chain(*gather(records)), key=lambda group: group[0]["group"])
+
+
+def reward_records(world: World, examples: list[Example], episodes: list) -> Records:
+    """Rewards get the last reply and the row. With --env, the row has the whole conversation as "episode"."""
+    records: Records = [[] for _ in examples]
+    scored, rows = [], []
+    for example, group, its_records in zip(examples, episodes, records, strict=True):
+        for episode in group:
+            row, prompt = example.row, example.samples[0].ids.tolist()
+            if episode.row:  # the environment wrote the prompt
+                row, prompt = episode.row, episode.ids[: np.argmax(np.array(episode.labels) != IGNORE)]
+            record = dict[str, Any](group=example.index, example=example.number, prompt=decode(world.tokenizer, prompt))
+            its_records.append(record)
+            if episode.left_out:
+                record |= dict(reward=None, rewards={}, left_out=episode.left_out)
+                continue
+            chat = {"episode": prompt_of(row) + episode.messages} if world.env else {}
+            record |= dict(reply=episode.messages[-1]["content"], reward=None, rewards={}, length=len(episode.logprobs))
+            record |= dict(finished=not episode.cut_off, truncated=episode.cut_off and not episode.out_of_turns)
+            record |= (dict(turns=episode.turns, env=episode.numbers) if world.env else {}) | chat
+            scored.append((record, episode))
+            rows.append(row | chat)
+    parts = score(world.rewards, [record["reply"] for record, _ in scored], rows, [e.in_reasoning for _, e in scored])
+    for (record, episode), part in zip(scored, parts):
+        record["rewards"] = part if episode.reward is None else {"env": episode.reward} | part
+        record["reward"] = sum(record["rewards"].values()) if record["rewards"] else None
+    return records
+
+
+def opening_length(chat: list[dict], turns: int) -> int:
+    """How many of an episode's messages came before the model's first turn."""
+    return [i for i, message in enumerate(chat) if message["role"] == "assistant"][-turns]
+
+
+def summarise(groups: Records) -> dict:
+    """Means over episodes, with reward first."""
+    records = [record for record in chain(*groups) if "left_out" not in record]
+    columns = {"reward": [record["reward"] for record in records if record["rewards"]]}
+    for record in records:
+        for name, value in record["rewards"].items():
+            columns.setdefault(f"reward/{name}", []).append(value)
+        for name, value in record.get("env", {}).items():
+            columns.setdefault(f"env/{name}", []).append(value)
+    columns |= {"reply_length": [r["length"] for r in records], "cut_off": [not r["finished"] for r in records]}
+    columns |= {name: [record[name] for record in records if name in record] for name in ("truncated", "turns")}
+    return {name: fmean(column) for name, column in columns.items() if column}
+
+
+def count_left_out(records: list[dict]) -> int:
+    """Count and report the episodes that a server failed to finish. If they are most of the step's, the run stops."""
+    causes = Counter(record["left_out"] for record in records if "left_out" in record)
+    listed = ", ".join(f"{count} {cause}" for cause, count in causes.items())
+    what = f"{causes.total()} of the server's {len(records)} replies are left out: {listed}"
+    require(2 * causes.total() <= len(records), f"{what}. See the server's log, and that it has this model")
+    if causes:
+        say(f"warning: {what}.")
+    return causes.total()

@@ -3,13 +3,10 @@
 import copy
 import math
 import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,18 +14,16 @@ import numpy as np
 from nanorl.compute import Compute
 from nanorl.config import Config, Rollouts
 from nanorl.envs.calls import Call, CallInfo, call_all
-from nanorl.envs.checkers import math_rewards, number_reward, task_reward
-from nanorl.errors import require
+from nanorl.envs.graders import math_rewards, number_reward, task_reward
+from nanorl.errors import blame, require
 from nanorl.forward import forward, scores
 from nanorl.io.files import load_function
-from nanorl.io.terminal import blame, say
-from nanorl.losses import IGNORE
+from nanorl.io.terminal import say
 from nanorl.model import Model
 from nanorl.packing import pack
-from nanorl.run import Example
 from nanorl.text.chat import scored_sample
 from nanorl.text.rows import LEFT_OUT, collecting_remarks, prompt_of, tools_of
-from nanorl.text.tokenizer import Tokenizer, decode
+from nanorl.text.tokenizer import Tokenizer
 from nanorl.weights.configs import is_classifier
 from nanorl.weights.hf import Origins, fingerprint, frozen, open_model, read_weights
 
@@ -72,7 +67,7 @@ def call_each(function: Callable, completions: list[str], rows: list[dict], work
 
 def model_reward(model: Model, tokenizer: Tokenizer, compute: Compute, cfg: Rollouts) -> Reward:
     """A classifier's score for each chat, in its own tokens and template, clamped to ±--reward-clip."""
-    eager = replace(compute, compiled=False, layout=replace(compute.layout, fixed=False))  # the lengths are unknown
+    eager = Compute(replace(compute.layout, fixed=False), compute.dtype)  # uncompiled, since the lengths are unknown
     warn_once, clip = cache(say), cfg.reward_clip or math.inf
 
     def reward(completions: list[str], rows: list[dict]) -> list:
@@ -142,65 +137,3 @@ def score(rewards: dict[str, Reward], completions: list[str], rows: list[dict], 
                         require(math.isfinite(value), f"it returned {value}")
                     part[name] = value
     return parts
-
-
-# ── A record of each episode, as samples.jsonl has it, and the metrics of many ──
-
-Records = list[list[dict]]  # a group for each prompt
-
-
-def reward_records(tokenizer: Tokenizer, rewards: dict, examples: list[Example], episodes: list, env: bool) -> Records:
-    """Rewards get the last reply and the row. With an `env`, the row has the whole conversation as "episode"."""
-    records: Records = [[] for _ in examples]
-    scored, rows = [], []
-    for example, group, its_records in zip(examples, episodes, records):
-        for episode in group:
-            row, prompt = example.row, example.samples[0].ids.tolist()
-            if episode.row:  # the environment wrote the prompt
-                row, prompt = episode.row, episode.ids[: np.argmax(np.array(episode.labels) != IGNORE)]
-            record = dict[str, Any](group=example.index, example=example.number, prompt=decode(tokenizer, prompt))
-            its_records.append(record)
-            if episode.left_out:
-                record |= dict(reward=None, rewards={}, left_out=episode.left_out)
-                continue
-            chat = {"episode": prompt_of(row) + episode.messages} if env else {}
-            record |= dict(reply=episode.messages[-1]["content"], reward=None, rewards={}, length=len(episode.logprobs))
-            record |= dict(finished=not episode.cut_off, truncated=episode.cut_off and not episode.out_of_turns)
-            record |= (dict(turns=episode.turns, env=episode.numbers) if env else {}) | chat
-            scored.append((record, episode))
-            rows.append(row | chat)
-    parts = score(rewards, [record["reply"] for record, _ in scored], rows, [e.in_reasoning for _, e in scored])
-    for (record, episode), part in zip(scored, parts):
-        record["rewards"] = part if episode.reward is None else {"env": episode.reward} | part
-        record["reward"] = sum(record["rewards"].values()) if record["rewards"] else None
-    return records
-
-
-def opening_length(chat: list[dict], turns: int) -> int:
-    """How many of an episode's messages came before the model's first turn."""
-    return [i for i, message in enumerate(chat) if message["role"] == "assistant"][-turns]
-
-
-def summarise(groups: Records) -> dict:
-    """Means over episodes, with reward first."""
-    records = [record for record in chain(*groups) if "left_out" not in record]
-    columns = {"reward": [record["reward"] for record in records if record["rewards"]]}
-    for record in records:
-        for name, value in record["rewards"].items():
-            columns.setdefault(f"reward/{name}", []).append(value)
-        for name, value in record.get("env", {}).items():
-            columns.setdefault(f"env/{name}", []).append(value)
-    columns |= {"reply_length": [r["length"] for r in records], "cut_off": [not r["finished"] for r in records]}
-    columns |= {name: [record[name] for record in records if name in record] for name in ("truncated", "turns")}
-    return {name: fmean(column) for name, column in columns.items() if column}
-
-
-def count_left_out(records: list[dict]) -> int:
-    """Count and report the episodes that a server failed to finish. If they are most of the step's, the run stops."""
-    causes = Counter(record["left_out"] for record in records if "left_out" in record)
-    listed = ", ".join(f"{count} {cause}" for cause, count in causes.items())
-    what = f"{causes.total()} of the server's {len(records)} replies are left out: {listed}"
-    require(2 * causes.total() <= len(records), f"{what}. See the server's log, and that it has this model")
-    if causes:
-        say(f"warning: {what}.")
-    return causes.total()

@@ -5,24 +5,29 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import httpx2 as httpx
-import numpy as np
+import torch
 from torch import Tensor
 
-from nanorl.compute import Compute
 from nanorl.config import Config
+from nanorl.distributed import all_sum
+from nanorl.envs.episodes import World, timed
 from nanorl.errors import UserError, require
 from nanorl.io.processes import on_first_rank
 from nanorl.io.terminal import hidden_url, say, waiting_for
 from nanorl.model import Params
-from nanorl.rollout import Reply, Sampler, trim
+from nanorl.optim import split_critic
+from nanorl.packing import Updates, distinct, per_token
+from nanorl.rollout import Generate, Prompts, Reply, Sampler, trim
 from nanorl.rounding import rounded
+from nanorl.run import Run, infer, policy, policy_logprobs
+from nanorl.weights.adapters import merge
 from nanorl.weights.hf import ModelSpec, write_model
 
 KEY_VARIABLES = {"sglang": "SGLANG_ADMIN_API_KEY", "vllm": "VLLM_API_KEY"}
@@ -145,16 +150,43 @@ def checked_reply(ids: list, logprobs: list, finish: str, sampler: Sampler, limi
     return reply
 
 
-def loaded_server(cfg: Config, source: ModelSpec, compute: Compute, sampler: Sampler, params: Params) -> Callable:
-    """All ranks wait until the server has `params`. Then each may ask it for replies, as often as it needs."""
-    on_first_rank(lambda: push_weights(cfg, source, rounded(params, compute.dtype)))
+def server_engine(source: ModelSpec, world: World, run: Run, params: Params) -> Generate:
+    """All ranks wait until the server has the policy. Then each may ask it for replies, as often as it needs."""
+    with timed(world, "sample"):
+        on_first_rank(lambda: push_weights(run.cfg, source, merged_policy(run, params)))
 
-    def ask(prompts: list[np.ndarray], uniform: Tensor) -> list[list[Reply]]:
+    def ask(prompts: Prompts, uniform: Tensor) -> list[list[Reply]]:
         _, group, limit = uniform.shape  # the server draws its own random numbers
-        replies = request_replies(cfg, sampler, [ids.tolist() for ids in prompts], group, limit) if prompts else []
+        replies = request_replies(run.cfg, run.sampler, [ids.tolist() for ids in prompts], group, limit)
         return [replies[i : i + group] for i in range(0, len(replies), group)]
 
     return ask
+
+
+def merged_policy(run: Run, params: Params) -> Params:
+    """The policy in plain weights. In 16 bits, a merged adapter is right only on average."""
+    return merge(run.base, rounded(split_critic(params)[0], run.compute.dtype), run.token_ids)
+
+
+# ── Checking the server's weights ──
+
+
+@torch.no_grad()
+def verify_server(run: Run, params: Params, updates: Updates) -> dict:
+    """Compare the server's log-probs with the trainer's, and stop if its weights differ. Returns the metrics."""
+    parts = []
+    for batch in distinct(updates):
+        if (sampled := batch.extra.get("sampled")) is not None:
+            old = batch.extra.get("old")
+            old = infer(run, policy_logprobs, policy(run, params), batch)[0] if old is None else old
+            logps = {"server_gap": old, "server_gap_to_reference": batch.extra.get("reference")}
+            gaps = {name: mismatch(run.cfg, logp, sampled).sum() for name, logp in logps.items() if logp is not None}
+            parts.append(gaps | {"tokens": per_token(batch).sum()})
+    sums = all_sum(parts)
+    tokens = sums.pop("tokens", 0)
+    means = {name: value / tokens for name, value in sums.items()}
+    check_server(run.cfg, means, tokens)
+    return means
 
 
 def mismatch(cfg: Config, logp: Tensor, sampled: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""The disk, the terminal and the other ranks. Like all the folders, it is internal: see docs/forking.md."""
+"""The disk, the terminal and other processes."""

@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
@@ -20,8 +20,8 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from nanorl.errors import require
-from nanorl.io.terminal import blame, show, staying_here, users_code, waiting_for
+from nanorl.errors import blame, require
+from nanorl.io.terminal import show, users_code, waiting_for
 
 
 def read_json(path: Path) -> Any:
@@ -34,8 +34,13 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return load_file(path)
 
 
+def jsonable(value: Any) -> Any:
+    """For `json.dumps`. A fork's metric may be a tensor, or an array or a number of NumPy's."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
+    path.write_text(json.dumps(value, indent=2, default=jsonable) + "\n")
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
@@ -73,7 +78,7 @@ def load_function(spec: str) -> Callable:
     """The function that "FILE.py:name" names."""
     path, _, name = spec.rpartition(":")
     require(Path(path).is_file(), f"{spec}: expected FILE.py:function, with a file that exists")
-    with users_code(path), staying_here():
+    with users_code(path), chdir("."):  # which undoes any os.chdir in the user's code
         function: Any = getattr(import_file(Path(path).resolve(), Path(path).read_bytes()), name, None)
     require(callable(function), f"{path} has no function named {name!r}")
     return function
@@ -143,7 +148,7 @@ def publish(folder: Path) -> Iterator[Path]:
         shutil.rmtree(new, ignore_errors=True)
 
 
-def build_once(folder: Path, build: Callable[[Path], object], names: Iterable[str] = ()) -> None:
+def build_once(folder: Path, build: Callable[[Path], object], names: Iterable[str]) -> None:
     """Of the processes that want `folder`, one builds it while the others wait. If it dies, the next takes over.
 
     It is built again if one of the files `names` has changed. An old folder with no checksums is trusted.

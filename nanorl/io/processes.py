@@ -12,20 +12,22 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from itertools import islice
 from threading import Event, Thread
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.nn  # if first imported later, it keeps the group alive, whose threads can then abort the exit
+from torch.distributed.device_mesh import DeviceMesh
 
+from nanorl.compute import T
 from nanorl.distributed import IN_COLLECTIVE, gather, rank, world_size
-from nanorl.errors import UserError
-from nanorl.io.terminal import EXPECTED, RankError, is_out_of_memory, last_line, waiting_for
+from nanorl.errors import RankError, UserError, is_out_of_memory
+from nanorl.io.terminal import EXPECTED, last_line, waiting_for
 
 # ── Ranks ──
 
-T = TypeVar("T")
 # How long a rank waits for the others: to connect once all are there; while they encode their data; in training.
 CONNECTING, SETTING_UP, TRAINING = timedelta(minutes=1), timedelta(hours=24), timedelta(minutes=30)
 COLLECTIVES = {"torch.distributed.distributed_c10d", "torch.distributed._functional_collectives"}
@@ -158,46 +160,35 @@ def start_worker(function: Callable) -> None:
     gc.freeze()  # a collection would visit, and so copy, every object of the parent
 
 
-def call_and_trim(function: Callable, item: Any) -> Any:
-    """glibc keeps freed memory, so without the trim each process would hold as much as its largest item took."""
-    result = function(item)
+def work_on(item: Any) -> Any:
+    """glibc keeps freed memory, so without the trim each worker would hold as much as its largest item took."""
+    result = INHERITED[-1](item)
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
     return result
 
 
-def attempt(item: Any) -> Any:
-    with suppress(BaseException):
-        return call_and_trim(INHERITED[-1], item)
-
-
-def map_on_cores(function: Callable, items: Iterator[tuple[Any, int]], most: int, state: Callable) -> Iterator:
+def map_on_cores(function: Callable, items: Iterator[tuple[Any, int]], most: int, cores: int) -> Iterator:
     """`function` of each item, in order. Each item comes with its size, and those in progress add up to at most `most`.
 
-    This process does the first two items. If the second changes the function's `state()`, it does them all, since each
-    worker would have a state of its own. It also repeats any item that fails in a worker. That raises the error here,
-    and serves a function that cannot run after a fork, such as one that uses CUDA.
+    With one core, this process does them all. So it does the first two, since a small file is not worth a fork.
     """
-    cores, pending = count_cores(), deque[tuple[Future, Any, int]]()
-    for number, (item, _) in enumerate(items):
-        before = number == 1 and cores > 1 and state()  # the first item may have filled caches
-        yield call_and_trim(function, item)
-        if before and before == state():
-            break
-    else:
-        return  # nothing is left for workers
-
-    def oldest() -> Any:
-        future, item, _ = pending.popleft()
-        return future.result() or function(item)
-
+    yield from (function(item) for item, _ in islice(items, 2 if cores > 1 else None))
+    pending = deque[tuple[Future, int]]()
     try:
         with ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), start_worker, (function,)) as pool:
             for item, size in items:
-                while len(pending) >= 2 * cores or pending and size + sum(n for _, _, n in pending) > most:
-                    yield oldest()
-                pending.append((pool.submit(attempt, item), item, size))
-            while pending:
-                yield oldest()
+                while len(pending) >= 2 * cores or pending and size + sum(n for _, n in pending) > most:
+                    yield pending.popleft()[0].result()
+                pending.append((pool.submit(work_on, item), size))
+            yield from (future.result() for future, _ in pending)
     except BrokenExecutor as error:
         raise UserError("a process that was encoding the data crashed or was killed, perhaps for its memory") from error
+
+
+def new_mesh(device: torch.device) -> DeviceMesh:
+    """A one-dimensional mesh of all ranks, on the existing process group."""
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+    # Only the compiler reads this. It would keep the group alive, whose threads can then abort the exit.
+    vars(mesh).get("_pg_registry", {}).clear()
+    return mesh

@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from threading import Event, Thread
 from typing import Any, TextIO
 
@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from tqdm import tqdm
 
 from nanorl.distributed import rank
-from nanorl.errors import UserError
+from nanorl.errors import UserError, is_out_of_memory
 
 PATIENCE = 30.0  # seconds before a wait is reported
 GRACE = 5  # seconds that the user's code gets to end, once the run has been stopped
@@ -112,10 +112,6 @@ class Stopped(SystemExit):
     """A signal ended the run. The code is 128 plus its number, as in a shell."""
 
 
-class RankError(UserError):
-    """One that other ranks may not have, so this rank must not wait for them before it ends."""
-
-
 EXPECTED = (UserError, OSError, SafetensorError)
 
 
@@ -125,17 +121,6 @@ def import_extra(module: str, name: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"{error}. In nanorl's folder, run: pip install -e '.[{name}]'") from error
-
-
-@contextmanager
-def blame(source: object, *kinds: type[Exception]) -> Iterator[None]:
-    """Put `source`, such as a file and line, in front of a UserError or an error of one of `kinds`."""
-    caught: tuple[type[Exception], ...] = (UserError, *kinds)
-    try:
-        yield
-    except caught as error:
-        cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        raise UserError(f"{source}: {cause}") from error
 
 
 @contextmanager
@@ -155,18 +140,6 @@ def users_code(source: object) -> Iterator[None]:
         raise UserError(f"{source}: {type(error).__name__}: {error}{TRACEBACK}{trace}") from error
 
 
-@contextmanager
-def staying_here() -> Iterator[None]:
-    """Undo any `os.chdir` in the user's code, since the run's paths may be relative."""
-    with chdir("."):
-        yield
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    from_torch = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error))
-    return isinstance(error, MemoryError) or bool(from_torch)
-
-
 def last_line(error: BaseException, cause: str) -> str:
     """The cause of the error, followed by its notes, which say how to resume."""
     notes = [f". {note}" for note in getattr(error, "__notes__", [])]
@@ -180,31 +153,24 @@ def print_bug(_: type, error: BaseException, __: object) -> None:
 
 
 def exit_soon(code: int) -> None:
-    """Before it exits, Python waits for all threads. One that the user's code started may never end."""
+    """Before it exits, Python waits for all threads. One that runs the user's code may never end."""
     signal.signal(signal.SIGALRM, lambda *_: os._exit(code))
     signal.alarm(GRACE)
 
 
-@contextmanager
-def one_line_errors() -> Iterator[None]:
-    """Wraps the main function of each command."""
+def run_main(main: Callable[[list[str]], None], *defaults: str) -> None:
+    """Run a command on `defaults` and the process's arguments. An error that is not a bug takes one line."""
     make_streams_lenient()
     sys.excepthook = print_bug
     try:
-        yield
+        main([*defaults, *sys.argv[1:]])
     except (KeyboardInterrupt, Stopped) as error:
         code: Any = getattr(error, "code", 128 + signal.SIGINT)
         print(last_line(error, f"Stopped by {signal.Signals(code - 128).name}"), file=sys.stderr)
-        threading._register_atexit(exit_soon, code)  # type: ignore[attr-defined]
+        threading._register_atexit(exit_soon, code)  # type: ignore[attr-defined]  # atexit's would come too late
         sys.exit(code)
     except Exception as error:
         if not isinstance(error, EXPECTED) and not is_out_of_memory(error):
             raise
         cause, _, trace = (OUT_OF_MEMORY if is_out_of_memory(error) else str(error)).partition(TRACEBACK)
         sys.exit(without_passwords(printable(trace + last_line(error, f"error: {cause}"))))
-
-
-def run_main(main: Callable[[list[str]], None], *defaults: str) -> None:
-    """Run a command on `defaults` and the process's arguments."""
-    with one_line_errors():
-        main([*defaults, *sys.argv[1:]])

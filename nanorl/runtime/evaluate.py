@@ -4,56 +4,78 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
 
-from nanorl.distributed import all_sum, gather
-from nanorl.envs.checkers import task_reward
-from nanorl.envs.rewards import Records, checkers, opening_length, summarise
+from nanorl.config import Config
+from nanorl.distributed import all_sum, gather, rank
+from nanorl.envs.episodes import Records, World, connected, grade, opening_length, summarise
+from nanorl.envs.graders import task_reward
+from nanorl.envs.rewards import checkers
+from nanorl.errors import require
 from nanorl.experience import sample_episodes
+from nanorl.io.files import digest, publish, read_json, write_json
+from nanorl.io.processes import on_first_rank
 from nanorl.io.terminal import say
 from nanorl.model import Params
-from nanorl.optim import State
+from nanorl.optim import State, working_copy_
 from nanorl.packing import distinct
 from nanorl.rollout import Sampler
-from nanorl.run import loss_denominator, torch_engine, total_weight
-from nanorl.runtime.report import save_answers, summary
-from nanorl.runtime.run import FullRun, grade
-from nanorl.runtime.steps import own_state
-from nanorl.text.data import Dataset, take
+from nanorl.run import Run, torch_engine, total_weight
+from nanorl.runtime.folder import EVAL_LOG, Folder, gathered, write_policy
+from nanorl.runtime.report import append, summary
+from nanorl.step import loss_denominator, take
+from nanorl.text.dataset import Dataset
 from nanorl.text.rows import has_prompt, prompt_of
-from nanorl.weights.sharding import working_copy_
+from nanorl.trees import Tree, copy_of, nodes, outline, rebuild, tensors_of, types_of
 
 EVALUATION = 2**32 - 1  # in place of a step, for the random numbers
 
 
-def evaluation_is_due(run: FullRun, state: State) -> bool:
+def evaluation_is_due(run: Run, state: State) -> bool:
     """Before the first step, every --eval-every steps, and after the last."""
     return not 0 < state.step < run.steps or run.cfg.eval_every > 0 and state.step % run.cfg.eval_every == 0
 
 
-def in_process(run: FullRun) -> FullRun:
-    """`run` with the built-in sampler, never a server, with evaluation's seeds for `reset`, and timed apart."""
-    return replace(run, load_engine=torch_engine, evaluating=True, seconds={})
+def for_evaluation(run: Run, world: World, first: int) -> Run:
+    """`run` with the built-in sampler, never a server, and with evaluation's seeds for the examples from `first` on."""
+    engine = partial(torch_engine, lasting={}) if run.cfg.rollout_url else run.load_engine
+    return connected(replace(run, load_engine=engine), replace(world, first_held_out=first, seconds={}))
+
+
+def evaluate_(run: Run, state: State, folder: Folder, sums_of: Callable) -> None:
+    """Add the held-out metrics to the step's, and keep the model if it is the best so far."""
+    state.unlogged |= (metrics := held_out_metrics(run, state, folder, sums_of))
+    if run.cfg.keep_best:
+        metric = "eval/" + re.sub("^(min:|max:)?(eval/)?", "", run.cfg.keep_best)
+        require(metric in metrics, f"--keep-best {run.cfg.keep_best}: this run's metrics are {', '.join(metrics)}")
+        on_first_rank(partial(write_if_better, run, gathered(run, state), folder, metric))
 
 
 @torch.no_grad()
-def held_out_metrics(run: FullRun, state: State, sums_of: Callable) -> dict:
+def held_out_metrics(run: Run, state: State, folder: Folder, sums_of: Callable) -> dict:
     """The loss's terms on held-out rows, and the rewards of greedy answers. `sums_of` is train.py's `micro_step_`."""
-    params = working_copy_(run, state.params)
-    metrics = held_out_terms(run, params, run.held_out, sums_of, state.algorithm) if run.held_out else {}
-    if run.questions:
-        scores, records = answer_questions(run, params, run.questions)
+    params, metrics = working_copy_(state), dict[str, float]()
+    if folder.held_out:
+        with_held_out = replace(run, data=Dataset(folder.data.files + folder.held_out.files))
+        local = for_evaluation(with_held_out, folder.world, len(run.data))
+        metrics |= held_out_terms(local, params, folder.held_out, sums_of, state.algorithm)
+    if folder.questions:
+        scores, records = answer_questions(run, folder.world, params, folder.questions, greedy=True)
         metrics |= scores
-        save_answers(run.cfg, state.step, records)
+        try:
+            if rank() == 0:
+                append(folder.out / EVAL_LOG, state.step, records)
+        except OSError as error:
+            say(f"warning: at step {state.step}, {EVAL_LOG} cannot be written, so it will have gaps: {error}")
     shown = ["accuracy", *(name for name in metrics if re.fullmatch(r"pass@\d+", name)), "reward", "loss", "kd"]
-    if data := run.held_out or run.questions:
+    if data := folder.held_out or folder.questions:
         say(f"Held out, after step {state.step}:  {summary(metrics, shown)}")
         for source in source_names(data):
             its = {name: metrics[f"{name}/{source}"] for name in shown if f"{name}/{source}" in metrics}
@@ -73,15 +95,32 @@ def with_sources(data: Dataset, pooled: dict, each: list[dict]) -> dict:
     return pooled | own | pooled
 
 
-def held_out_terms(run: FullRun, params: Params, data: Dataset, sums_of: Callable, own: Any = None) -> dict:
-    """The means over all of `data`, which is prepared 256 examples at a time."""
+def extended(own: Tree, longer: Tree, count: int) -> Tree:
+    """A copy of the state `own`. Each array or list with `count` entries also gets the further ones of `longer`."""
+    own, parts, more = copy_of(own), dict(nodes(longer)), tensors_of(longer)
+    for path, node in list(nodes(own)):
+        if isinstance(node, list) and len(node) == count and isinstance(parts.get(path), list):
+            node += parts[path][count:]
+    tensors = tensors_of(own)
+    grown = [path for path in tensors.keys() & more if tensors[path].shape[:1] == (count,) < more[path].shape[:1]]
+    tensors |= {path: torch.cat([tensors[path], more[path][count:]]) for path in grown}
+    return rebuild(outline(own), lambda path, _: tensors[path], types_of(own) | types_of(longer))
+
+
+def held_out_terms(run: Run, params: Params, data: Dataset, sums_of: Callable, own: Tree) -> dict:
+    """The means over `data`, which is the end of `run.data`, and is prepared 256 examples at a time.
+
+    A state that has an entry for each training example gets, for each held-out one, the entry that `init` gives.
+    """
+    first, init = len(run.data) - len(data), run.algo.init
+    own = extended(own, init(run, params), first) if init else None
 
     def totals(numbers: np.ndarray) -> tuple[dict, float, float]:
         """The terms' sums, their weight, and the loss's denominator."""
         sums, total, denominator = [], 0.0, 0.0
         for some in np.split(numbers, range(256, len(numbers), 256)):
-            prepared = run.algo.prepare(in_process(run), params, take(data, some), int(some[0]), *own_state(run, own))
-            batches = distinct(prepared[0])
+            examples, state = take(run.data, first + some), [copy_of(own)] if init else []
+            batches = distinct(run.algo.prepare(run, params, examples, int(some[0]), *state)[0])
             sums += [sums_of(run, params, batch, 1.0) for batch in batches]
             weight = total_weight(run, batches)
             total, denominator = total + weight, denominator + loss_denominator(run, batches, weight)
@@ -96,23 +135,23 @@ def held_out_terms(run: FullRun, params: Params, data: Dataset, sums_of: Callabl
     return with_sources(data, means(files), [means([file]) for file in files])
 
 
-def answer_questions(run: FullRun, params: Params, questions: Dataset, greedy: bool = True) -> tuple[dict, list[dict]]:
+def answer_questions(run: Run, world: World, params: Params, questions: Dataset, greedy: bool) -> tuple[dict, list]:
     """Answer each question once, and show a few answers. Returns the mean rewards, the accuracy if known, and records.
 
     With --eval-samples, also pass@k. Every evaluation draws the same random numbers.
     """
-    cfg, tokenizer, examples = run.cfg, run.source.tokenizer, take(questions, np.arange(len(questions)))
+    cfg, examples = run.cfg, take(questions, np.arange(len(questions)))
     # On the built-in task the right answers are known, whatever the rewards are.
     built_in = not (cfg.data or cfg.eval_data) and has_prompt(questions[0][1])
-    checker = next(iter(checkers(run.rewards)), "task" if built_in else None)
+    checker = next(iter(checkers(world.rewards)), "task" if built_in else None)
 
     def answers(count: int, sampler: Sampler) -> Records:
-        local = replace(in_process(run), cfg=replace(cfg, group_size=count), sampler=sampler)
+        local = replace(for_evaluation(run, world, 0), cfg=replace(cfg, group_size=count), sampler=sampler)
         # Enough prompts to keep the slots full, but no more open environments than slots.
-        groups, at_once = [], max((1 if run.env else 16) * cfg.decode_rows // count, 1)
+        groups, at_once = [], max((1 if world.env else 16) * cfg.decode_rows // count, 1)
         for start in range(0, max(gather(len(examples))), at_once):
             some = examples[start : start + at_once]
-            groups += grade(local, some, sample_episodes(local, params, some, EVALUATION))[1]
+            groups += grade(world, some, sample_episodes(local, params, some, EVALUATION))[1]
         return sorted(groups, key=lambda group: group[0]["group"])
 
     def right_counts(groups: Records, numbers: np.ndarray) -> list[int]:
@@ -124,8 +163,8 @@ def answer_questions(run: FullRun, params: Params, questions: Dataset, greedy: b
         right = right_counts(sampled, numbers) if n else []
         return metrics | {f"pass@{k}": fmean(pass_at(k, n, c) for c in right) for k in sizes}
 
-    sampler, n = Sampler(tokenizer.size, tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p), cfg.eval_samples
-    groups = answers(1, Sampler(tokenizer.size, tokenizer.stops) if greedy else sampler)
+    sampler, n = replace(run.sampler, vocab=world.tokenizer.size), cfg.eval_samples
+    groups = answers(1, Sampler(sampler.vocab, sampler.stops) if greedy else sampler)
     for (record,), (_, row) in zip(groups[:4], questions):
         show_answer(record, row)
     sampled = answers(n, sampler) if n else []
@@ -156,3 +195,43 @@ def pass_at(k: int, n: int, c: int) -> float:
     Chen et al. 2021, "Evaluating Large Language Models Trained on Code", arXiv:2107.03374.
     """
     return 1 - math.comb(n - c, k) / math.comb(n, k)
+
+
+# ── --keep-best ──
+
+LOSSES = ("eval/loss", "eval/value_loss", "eval/ce", "eval/kd", "eval/kl", "eval/balance")
+
+
+def scale_of(cfg: Config, folder: Folder, metric: str) -> str:
+    """A digest of the code and the settings that decide what a value of `metric` means."""
+    if is_loss(metric) or not folder.questions:
+        return digest([cfg.beta, cfg.alpha, cfg.kd_temperature, cfg.balance])
+    code = [contents for name, contents in folder.inputs.items() if name.startswith(("--reward", "--env"))]
+    sampling = [cfg.temperature, cfg.top_k, cfg.top_p] if "pass@" in metric else []
+    return digest([code, cfg.reward_clip, cfg.max_new_tokens, cfg.max_turns, sampling])
+
+
+def is_loss(metric: str) -> bool:
+    return any(f"{metric}/".startswith(f"{loss}/") for loss in LOSSES)
+
+
+def write_if_better(run: Run, state: State, folder: Folder, metric: str) -> None:
+    """The best value is saved with its model, so it survives a resume. A tie keeps the earlier model."""
+    cfg, path, value = run.cfg, folder.out / "best", state.unlogged[metric]
+    held = [file.info["identity"] for data in (folder.held_out, folder.questions) if data for file in data.files]
+    usual = "min" if is_loss(metric) else "max"
+    way = next((way for way in ("min", "max") if f"{cfg.keep_best}".startswith(f"{way}:")), usual)
+    measure, scale = digest([metric, held, cfg.reward, cfg.env, *{way} - {usual}]), scale_of(cfg, folder, metric)
+    if not math.isfinite(value):
+        return
+    if state.step and (path / "best.json").exists():
+        best = read_json(path / "best.json")
+        if best["measure"] != measure or best.get("scale", scale) != scale:
+            say(f"{path} was chosen by another metric, reward or held-out data, so the choice starts anew.")
+        elif value >= best["value"] if way == "min" else value <= best["value"]:
+            return
+    with publish(path) as new:
+        write_policy(new, run, state, folder)
+        write_json(new / "best.json", dict(metric=metric, value=value, step=state.step, measure=measure, scale=scale))
+    better = "lower" if way == "min" else "higher"
+    say(f"{metric} {value:.4g} is the best so far ({better} is better), and that model is in {path}.")

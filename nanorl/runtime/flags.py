@@ -4,18 +4,16 @@ A flag beats the YAML file, which beats the algorithm's default. The command lin
 give a dict of values, and `resolve` makes one Config of them.
 """
 
-import io
 import json
 import math
 import os
 import re
-from collections.abc import Iterable
-from contextlib import redirect_stderr
-from dataclasses import asdict, field, fields, make_dataclass
+from collections.abc import Container, Iterable
+from dataclasses import asdict, fields, make_dataclass
 from functools import cache
 from pathlib import Path
 from types import GenericAlias, NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import tyro
 import yaml
@@ -24,71 +22,67 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 from nanorl.config import Config
 from nanorl.envs.episodes import can_reset
 from nanorl.envs.rewards import names_a_model
-from nanorl.errors import UserError, require
-from nanorl.io.files import load_function
-from nanorl.io.terminal import HIDDEN, blame, hidden_url
+from nanorl.errors import blame, require
+from nanorl.io.files import import_file, load_function
+from nanorl.io.terminal import HIDDEN, hidden_url
 from nanorl.run import Algorithm
 from nanorl.text.formats import format_of
 
 TYPES = {field.name: field.type for field in fields(Config)}
 GROUPS = {group.__name__.lower(): group for group in reversed(Config.__bases__)}
+HELP = {"-h", "--help"}
 PATHS = "out model base teacher tokenizer data eval_data chat_template tokenize_fn reward env".split()
 
 # ── The command line ──
 
 
-def parse_flags(kind: Any, args: list[str], **options: Any) -> Any:
-    """tyro.cli, with its boxed error reduced to one line. A dict is one word of YAML."""
-    word = PrimitiveConstructorSpec(1, "YAML", lambda words: as_mapping(words[0]), lambda _: True, lambda v: [str(v)])
-    (registry := ConstructorRegistry()).primitive_rule(lambda info: word if info.type is dict else None)
-    try:
-        with redirect_stderr(io.StringIO()) as complaint:
-            return tyro.cli(kind, args=args, config=(tyro.conf.OmitArgPrefixes,), registry=registry, **options)
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        text = re.sub(r"\x1b\[[\d;]*m|╭.*|[│─╰╯]", " ", complaint.getvalue())
-        raise UserError(re.split("Argument helptext|For full helptext", text)[0].strip()) from None
-
-
-def join_repeats(args: list[str], defaults: dict) -> list[str]:
-    """`args`, with each repeat of a list flag given the earlier values too, since tyro keeps only the last."""
-    result: list[str] = []
-    lists: dict[str, list[str]] = {name: [] for name, value in defaults.items() if isinstance(value, tuple)}
-    values = None
+def words_by_flag(args: list[str], types: dict, positional: str = "") -> dict:
+    """The words after each flag. Repeating a list's flag extends the list. Any other word is the `positional`'s."""
+    given, name = dict[str, Any](), positional
     for word in args:
-        if word.startswith("--"):
-            flag, equals, value = word.partition("=")
-            if (values := lists.get(flag[2:].replace("-", "_"))) is not None:
-                values += [value] * bool(equals)
-                result += [flag, *values]
-                continue
-        elif values is not None:
-            values.append(word)
-        result.append(word)
-    return result
+        if flag := re.fullmatch(r"(?s)--([\w-]+)(?:=(.*))?", word):
+            name, word = flag[1].replace("-", "_"), flag[2]
+            if name.startswith("no_") and name not in types and types.get(name[3:]) is bool:
+                name, word = name[3:], "False"
+            require(name in types, f"--{flag[1]}: there is no such flag. See --help")
+            word = word or "True" if types[name] is bool else word
+            given[name] = given.get(name, []) if get_origin(types[name]) is tuple else []
+        if word is not None:
+            require(name, f"{word!r} follows no flag that takes it. A value with spaces needs quotes")
+            given.setdefault(name, []).append(None if word == "None" and NoneType in get_args(types[name]) else word)
+            name = name if get_origin(types[name]) is tuple else positional
+    return given
 
 
-def given_flags(kind: Any, args: list[str]) -> dict:
-    """The values of those fields of the dataclass `kind` that `args` name."""
-    values = vars(parse_flags(kind, join_repeats(args, {field.name: field.default for field in fields(kind)})))
-    named = {word.partition("=")[0].replace("-", "_") for word in args}
-    return {name: value for name, value in values.items() if named & {f"__{name}", f"__no_{name}"}}
+def show_help(kind: Any, **options: Any) -> None:
+    """Print the help that tyro makes of a dataclass's docstrings, and exit. A dict is one word of YAML."""
+    word: Any = PrimitiveConstructorSpec(1, "YAML", str, lambda _: True, lambda value: [str(value)])
+    (registry := ConstructorRegistry()).primitive_rule(lambda info: word if info.type is dict else None)
+    tyro.cli(kind, args=["--help"], config=(tyro.conf.OmitArgPrefixes,), registry=registry, **options)
+
+
+def given_flags(kind: Any, args: list[str], positional: str = "", inherited: Container[str] = ()) -> dict:
+    """The values that `args` give to a dataclass's own fields, and to those that are `inherited`."""
+    types = {n: hint for n, hint in get_type_hints(kind).items() if n in kind.__annotations__ or n in inherited}
+    if set(args) & HELP:
+        hidden = [(f.name, Annotated[Any, tyro.conf.Suppress], f.default) for f in fields(kind) if f.name not in types]
+        show_help(make_dataclass("Flags", hidden, bases=(kind,), frozen=True, kw_only=True), description=kind.__doc__)
+    given = with_types(words_by_flag(args, types, positional), types)
+    missing = [name for name in types if name not in given and not hasattr(kind, name)]
+    require(not missing, f"no {' or '.join(missing)} is given. See --help")
+    return given
 
 
 def configure(args: list[str], algorithms: dict[str, Algorithm]) -> Config:
-    """The settings of a command. Rows may give one flag different types, so theirs are words until `resolve`."""
+    """The settings of train.py's command. Its help shows each group of flags with the chosen algorithm's defaults."""
     own = own_flags(algorithms)
-    words = {name: {bool: False, tuple: ()}.get(type(value), "") for name, value in own.items()}
-    plain = [arg for arg in args if arg not in ("-h", "--help")]
-    kind = make_dataclass("Flags", typed_fields(words), bases=(Config,), frozen=True)
-    cfg = resolve(given_flags(kind, plain), algorithms)
-    if plain != args:  # show each group of flags with this algorithm's defaults
-        rows = make_dataclass("Fork", typed_fields(own), namespace={"__doc__": "Flags that rows of the table add."})
-        groups, values = GROUPS | ({"fork": rows} if own else {}), own | without_secrets(vars(cfg))
+    cfg = resolve(words_by_flag([arg for arg in args if arg not in HELP], TYPES | flag_types(own)), algorithms)
+    if set(args) & HELP:
+        fork = make_dataclass("Fork", flag_types(own).items(), namespace={"__doc__": "Flags that algorithms add."})
+        groups, values = GROUPS | ({"fork": fork} if own else {}), own | without_secrets(vars(cfg))
         kind = make_dataclass("Flags", groups.items())
         default = kind(*(group(**{f.name: values[f.name] for f in fields(group)}) for group in groups.values()))
-        parse_flags(kind, ["--help"], default=default, description="Train a language model.")
+        show_help(kind, default=default, description="Train a language model.")
     return cfg
 
 
@@ -165,12 +159,19 @@ def read_yaml(path: str, types: dict) -> dict:
 
 
 def own_flags(algorithms: dict[str, Algorithm]) -> dict:
-    """The flags that the rows of the table add, with their defaults."""
-    return {name: value for row in algorithms.values() for name, value in row.flags.items()}
+    """The flags that the algorithms add, with their defaults."""
+    flags = {name: value for algo in algorithms.values() for name, value in algo.flags.items()}
+    for name in (name for algo in algorithms.values() for name in algo.defaults):
+        require(name in TYPES, f"defaults: there is no flag {name!r}. A new one goes in `flags`")
+    for name, value in flags.items():
+        require(name not in TYPES, f"flags: {name!r} exists already. Its value goes in `defaults`")
+        typed = type(value) in (bool, int, float, str, tuple)
+        require(typed, f"flags: the default of {name!r} must be a bool, a number, a string or a tuple")
+    return flags
 
 
-def types_of(flags: dict) -> dict:
-    """Each of a row's own flags has the type of its default."""
+def flag_types(flags: dict) -> dict:
+    """Each of an algorithm's own flags has the type of its default."""
 
     def kind(value: Any) -> Any:
         return GenericAlias(tuple, (type(value[0]) if value else str, ...)) if type(value) is tuple else type(value)
@@ -178,13 +179,8 @@ def types_of(flags: dict) -> dict:
     return {name: kind(value) for name, value in flags.items()}
 
 
-def typed_fields(flags: dict) -> list:
-    """A row's own flags as the fields of a dataclass."""
-    return [(name, kind, field(default=flags[name])) for name, kind in types_of(flags).items()]
-
-
 def config_of(values: dict) -> Config:
-    """A Config, or a subclass that also has rows' own flags."""
+    """A Config, or a subclass that also has algorithms' own flags."""
     own = tuple(sorted(values.keys() - TYPES))
     return (config_class(own) if own else Config)(**values)
 
@@ -201,20 +197,21 @@ def resolve(given: dict, algorithms: dict[str, Algorithm], functions: dict | Non
 
     `functions` are those that a program passed, by their specs.
     """
-    types, file = TYPES | types_of(own_flags(algorithms)), {}
-    if path := given.get("config"):
+    types, file = TYPES | flag_types(own_flags(algorithms)), {}
+    import_file.cache_clear()  # each run imports the user's files anew, so they remember nothing of an earlier one
+    if path := with_types({"config": given.get("config")}, TYPES)["config"]:
         with blame(path, yaml.YAMLError):
             file = read_yaml(os.path.expanduser(path), types)
             with_types({name: file[name] for name in file if name in TYPES}, TYPES)  # so that an error names the file
-    algo = as_type((file | given).get("algo", Config.algo), str)
-    require(algo in algorithms, f"--algo {algo} is unknown; choose from {', '.join(algorithms)}")
-    row = algorithms[algo]
-    if given.get("epochs") and "steps" in file:
+    name = with_types({"algo": (file | given).get("algo", Config.algo)}, TYPES)["algo"]
+    require(name in algorithms, f"--algo {name} is unknown; choose from {', '.join(algorithms)}")
+    algo = algorithms[name]
+    if given.get("epochs") not in (None, [None]) and "steps" in file:
         file["steps"] = None  # the flag --epochs beats the file's steps
-    chosen = with_types(file | given, types | types_of(row.flags))
+    chosen = with_types(file | given, types | flag_types(algo.flags))
     require(chosen.get("data") or "data" not in given, "--data names no file")
 
-    defaults = row.defaults | row.flags
+    defaults = algo.defaults | algo.flags
     defaults["lr"] = defaults.get("lr", Config.lr) * (10 if chosen.get("lora_rank") else 1)
     if fresh := chosen.get("model") == "tiny" or chosen.get("shape") is not None:
         defaults |= {"model": "tiny", "lr": 1e-3}
@@ -314,7 +311,7 @@ def check_sampling(cfg: Config, algo: Algorithm, tools: bool = False) -> None:
 
 
 def ignored_flags(cfg: Config, algo: Algorithm, experts: bool, chats: bool) -> list[str]:
-    """Flags that were changed and have no effect. A row says that it reads one by naming it in `defaults`."""
+    """Flags that were changed and have no effect. An algorithm says that it reads one by naming it in `defaults`."""
     read_if = {
         "beta": algo.reference,
         "loss sampler_cap": algo.rewards,
@@ -338,5 +335,5 @@ def ignored_flags(cfg: Config, algo: Algorithm, experts: bool, chats: bool) -> l
     usual, given = vars(Config()), asdict(cfg)
     unread = [name for names, read in read_if.items() if not read for name in names.split()]
     changed = [name for name in unread if given[name] != usual[name] and name not in algo.defaults]
-    of_other_rows = [name for name in given if name not in usual and name not in algo.flags]
-    return ["--" + name.replace("_", "-") for name in changed + of_other_rows]
+    of_others = [name for name in given if name not in usual and name not in algo.flags]
+    return ["--" + name.replace("_", "-") for name in changed + of_others]

@@ -13,17 +13,16 @@ import numpy as np
 
 from nanorl.bridge.module import bridge_of
 from nanorl.config import Config
-from nanorl.envs.checkers import unusable
 from nanorl.envs.episodes import can_reset, tools_on_offer
+from nanorl.envs.graders import unusable
 from nanorl.envs.rewards import CHECKERS
-from nanorl.errors import require
+from nanorl.errors import blame, require
 from nanorl.io.files import digest
-from nanorl.io.terminal import EXPECTED, blame, say
+from nanorl.io.terminal import EXPECTED, say
 from nanorl.run import Algorithm
-from nanorl.text.cache import read_example
 from nanorl.text.chat import THINK
-from nanorl.text.data import Dataset, count_repeated, open_dataset, split_off
-from nanorl.text.encoders import encode_prompt, is_prompt, with_offered_tools, with_optional_prompt
+from nanorl.text.dataset import Dataset, count_repeated, open_dataset, read_example, split_off
+from nanorl.text.encoders import Reading, encode_prompt, is_prompt
 from nanorl.text.formats import read_rows
 from nanorl.text.rows import FILLED, has_prompt, prompt_of, with_columns
 from nanorl.text.tasks import HELD_OUT_ROWS, rows_file, task_files
@@ -68,7 +67,7 @@ def open_policy_and_teacher(cfg: Config, algo: Algorithm, origins: Origins) -> t
 
 def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer, env: Callable | None) -> tuple:
     """The training data, the held-out data and the held-out questions. The last two may be None."""
-    files, held_files, held_out, questions = cfg.data, cfg.eval_data, None, None
+    files, held_files, questions = cfg.data, cfg.eval_data, None
     if not files and env and can_reset(env, {}):
         require(algo.samples or algo.rewards, f"--algo {cfg.algo} needs --data, since --env only makes prompts")
         require(cfg.steps is not None, "--env makes its own problems, so there is no epoch; give --steps")
@@ -76,14 +75,14 @@ def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer, env: Callable 
     elif not files:
         train, held = task_files(cfg.cache_dir)
         files, held_files = (train,), held_files or (held,)
-    data = open_rows(files, algo.encode, tokenizer, cfg, env, algo.samples or algo.rewards)
+    paths = files if algo.rewards else (*files, *held_files)  # GRPO and PPO have no held-out loss
+    opened = open_rows(paths, algo.encode, tokenizer, cfg, env, algo.samples or algo.rewards).files
+    data, held_out = Dataset(opened[: len(files)]), Dataset(opened[len(files) :]) or None
     unread = all(file.info.get("without_columns") for file in data.files)
     require(not unread, "no --data has any of the keys that --columns names")
     data = with_usable_answers(data, cfg)
-    if held_files and not algo.rewards:
-        held_out = open_rows(held_files, algo.encode, tokenizer, cfg, env, algo.samples)
     scored = (cfg.reward or env) and not algo.classifier
-    roomy = replace(cfg, max_len=max(cfg.max_len, 1024))  # --max-len may be a pretraining window, shorter than a prompt
+    roomy = replace(cfg, max_len=max(cfg.max_len, 1024))  # --max-len may be pretraining's, and shorter than a prompt
     if held_files and scored:
         questions = open_questions(held_files, tokenizer, roomy, env)
     if cfg.eval_share and not held_files:
@@ -107,8 +106,7 @@ def empty_rows(cfg: Config, count: int) -> tuple[str]:
 
 def open_rows(paths: Sequence, encode: Callable, tokenizer: Tokenizer, cfg: Config, env: Any, prompts: bool) -> Dataset:
     """The rows with the environment's tools. If they are `prompts`, a row may leave its prompt to `reset`."""
-    encode = with_offered_tools(tools_on_offer(env), with_optional_prompt(encode) if env and prompts else encode)
-    data = open_dataset(paths, encode, tokenizer, cfg, cfg.tokenize_fn)
+    data = open_dataset(paths, Reading(encode, tokenizer, cfg, tools_on_offer(env), resets=bool(env and prompts)))
     for file in data.files if env and prompts else []:
         for number in np.flatnonzero(file.index[:, -1] == 1)[:1]:
             if not has_prompt(row := read_example(file, number)[1]) and not can_reset(env, row):

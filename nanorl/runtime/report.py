@@ -1,52 +1,63 @@
 """What the user sees: lines on the terminal, a progress bar, the logs and, if asked, Weights & Biases."""
 
 import json
-import math
 import os
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise, takewhile
 from pathlib import Path
-from statistics import fmean
 
 from tqdm import tqdm
 
 from nanorl.config import Config
-from nanorl.distributed import gather, rank, world_size
-from nanorl.io.terminal import blame, hidden_url, import_extra, say, show, waiting_for
+from nanorl.distributed import rank, world_size
+from nanorl.errors import blame
+from nanorl.io.files import jsonable
+from nanorl.io.terminal import hidden_url, import_extra, say, show, waiting_for
 from nanorl.optim import State
-from nanorl.packing import Updates, distinct
+from nanorl.run import Run
 from nanorl.runtime.flags import settings
+from nanorl.runtime.folder import LOGS, METRICS_LOG, SAMPLES_LOG, Folder
 
 SHOWN = "reward kl turns reply_length cut_off flat_groups entropy rollout_gap loss accuracy".split()
 SHOWN += ["grad_norm", "lr", "seconds"]
-OVER_ALL_UPDATES = ("approx_kl", "clip_fraction")
 NO_SIGNAL = (
     "no group has signal: a prompt's replies all get the same reward, so nothing is learned. Unless the task is "
     "solved, check the reward against samples.jsonl, or raise --group-size or --temperature."
 )
 CUT_OFF = "most replies are cut off. Raise --max-new-tokens or, with --env, --max-len."
 MIXED = "reset(seed) gave a group different openings for one seed, so the group's baseline mixes problems."
-WARNINGS = {"flat_groups": (0.999, NO_SIGNAL), "truncated": (0.5, CUT_OFF)}
+
+
+NO_GRADIENT = "the loss had no gradient. Check it for a `detach`, or for arguments in the wrong order"
+
+
+def lacks_gradient(metrics: dict) -> bool:
+    """A loss of 0 may be at its minimum, as that of flat groups is."""
+    return metrics.get("grad_norm") == 0 and bool(metrics.get("loss"))
+
+
+def troubles(metrics: dict) -> dict[str, bool]:
+    """Each warning, and whether a step's metrics give cause for it."""
+    flat, truncated = metrics.get("flat_groups", 0), metrics.get("truncated", 0)
+    return {NO_SIGNAL: flat > 0.999, CUT_OFF: truncated > 0.5, f"{NO_GRADIENT}.": lacks_gradient(metrics)}
+
+
+def split_seconds_(parts: dict[str, float], total: float) -> dict[str, float]:
+    """If a step sampled, its time as metrics. Training is all that was neither sampling nor scoring."""
+    split = dict(sample=0.0, score=0.0) | parts | dict(train=total - sum(parts.values())) if parts else {}
+    parts.clear()
+    return {f"seconds/{name}": value for name, value in split.items()}
 
 
 def summary(metrics: dict, names: list[str]) -> str:
     return "  ".join(f"{name} {metrics[name]:.4g}" for name in names if name in metrics)
 
 
-def over_updates(history: list[dict]) -> dict:
-    """A step logs its first update's terms, except for two that are 0 there and are averaged over all updates."""
-    first = history[0] if history else {}
-    return first | {name: fmean(means[name] for means in history) for name in OVER_ALL_UPDATES if name in first}
-
-
-def count_tokens(updates: Updates) -> int:
-    return sum(gather(sum(batch.tokens for batch in distinct(updates))))
-
-
-def how_to_resume(cfg: Config, step: int, library: bool = False) -> str:
+def how_to_resume(cfg: Config, step: int, library: bool) -> str:
     if library:
         return f"Saved step {step}. To resume, make the same call with out={cfg.out!r}."
     spec, ranks = sys.modules["__main__"].__spec__, int(os.environ.get("LOCAL_WORLD_SIZE", 0))
@@ -58,18 +69,21 @@ def how_to_resume(cfg: Config, step: int, library: bool = False) -> str:
     return f"Saved step {step}. To resume:\n  {shlex.join([*launcher, *script, *args, *out])}{machines}"
 
 
-def next_commands(cfg: Config, classifier: bool) -> str:
-    use = "torchrun -m nanorl.train --algo grpo --reward" if classifier else "python -m nanorl.generate --model"
-    return f"{use} {shlex.quote(f'{cfg.out}/model')}\n  python -m nanorl.plot {shlex.quote(f'{cfg.out}')}"
+def say_what_next(run: Run, folder: Folder) -> None:
+    out, model, scores = shlex.quote(str(folder.out)), shlex.quote(str(folder.out / "model")), run.algo.classifier
+    if run.token_ids:
+        say(f"To serve it, use {model}: vLLM refuses the adapter's token rows, and SGLang ignores them.")
+    use = "torchrun -m nanorl.train --algo grpo --reward" if scores else "python -m nanorl.generate --model"
+    say(f"The model is in {model}. Next:\n  {use} {model}\n  python -m nanorl.plot {out}")
 
 
 @contextmanager
-def tracking(cfg: Config, run_id: str) -> Iterator[Callable[[dict], None]]:
+def tracking(cfg: Config, out: Path, run_id: str) -> Iterator[Callable[[dict], None]]:
     """Gives the function that logs to Weights & Biases, if the run does."""
     if not cfg.wandb or rank() > 0:
         yield lambda metrics: None
         return
-    out, code = Path(f"{cfg.out}"), 1
+    code = 1
     with blame("--wandb", Exception):
         wandb, secret = import_extra("wandb", "wandb"), "@" in f"{cfg.rollout_url}"
         options: dict = dict(id=run_id, resume="allow", name=out.name, dir=out.absolute(), config=settings(cfg))
@@ -85,76 +99,70 @@ def tracking(cfg: Config, run_id: str) -> Iterator[Callable[[dict], None]]:
 
 
 @contextmanager
-def reporter(cfg: Config, state: State, total: int) -> Iterator[Callable[[dict], None]]:
-    """Gives `report(metrics)`, for after a step. A terminal gets a bar, a file gets a line a step.
+def reporter(run: Run, state: State, folder: Folder) -> Iterator[Callable[[], None]]:
+    """Gives the function that logs `state.unlogged`. A terminal gets a bar, and a file gets a line a step.
 
     A log that cannot be written gets one warning, and training goes on.
     """
-    out, streaks, warned = Path(f"{cfg.out}"), dict.fromkeys(WARNINGS, 0), set[str]()
+    streaks, warned = Counter[str](), set[str]()
 
-    def warn_once(subject: str, warning: str) -> None:
+    def warn_once(subject: str, warning: str, tell: Callable = say) -> None:
         if subject not in warned:
             warned.add(subject)
-            say(f"warning: at step {state.step}, {warning}")
+            tell(f"warning: {warning}")
 
     def attempt(log: str, write: Callable, *args: object) -> None:
         try:
             write(*args)
         except Exception as error:
-            warn_once(log, f"{log} cannot be written, so it will have gaps: {error}")
+            warn_once(log, f"at step {state.step}, {log} cannot be written, so it will have gaps: {error}")
 
-    def report(metrics: dict) -> None:
+    def report() -> None:
+        metrics = state.unlogged | split_seconds_(folder.world.seconds, state.unlogged.get("seconds", 0))
         if rank() == 0 and metrics:
             line = {name: value for name, value in metrics.items() if name != "samples"}
-            for log, records in zip(LOGS, ([line], metrics.get("samples"))):
+            for log, records in [(METRICS_LOG, [line]), (SAMPLES_LOG, metrics.get("samples"))]:
                 if records:
-                    attempt(log, append, out / log, state.step, records)
+                    attempt(log, append, folder.out / log, state.step, records)
             attempt("--wandb", track, {"step": state.step} | line)
         state.unlogged = {}
         if state.step and bar.disable:
-            say(f"step {state.step}/{total}  {summary(metrics, SHOWN)}")
+            say(f"step {state.step}/{run.steps}  {summary(metrics, SHOWN)}")
         elif state.step:
             bar.set_postfix_str(summary(metrics, SHOWN), refresh=False)
             bar.update()
+        if (compiler := run.compute.compiler).failure and not compiler.required:
+            where = f" on rank {rank()}" * (world_size() > 1)
+            warn_once("compiler", f"compiling failed{where} ({compiler.failure}), so the run goes on uncompiled.", show)
         if state.bad_steps:
             say(f"warning: the gradient at step {state.step} is not finite, so its update was skipped.")
         if metrics.get("mixed_groups"):
-            warn_once("mixed_groups", MIXED)
-        for name, (limit, warning) in WARNINGS.items():
-            streaks[name] = streaks[name] + 1 if metrics.get(name, 0) > limit else 0
-            if streaks[name] >= min(3, max(state.step, 1)):  # later in a run, a single step may be chance
-                warn_once(name, warning)
+            warn_once(MIXED, f"at step {state.step}, {MIXED}")
+        for warning, seen in troubles(metrics).items():
+            streaks[warning] = streaks[warning] + 1 if seen else 0
+            if streaks[warning] >= min(3, max(state.step, 1)):  # later in a run, a single step may be chance
+                warn_once(warning, f"at step {state.step}, {warning}")
 
     logged, form = state.step - bool(state.unlogged), "{n}/{total} |{bar:10}| {remaining} left{postfix}"
-    for log in (*LOGS, EVAL_LOG) if rank() == 0 else ():
-        attempt(log, cut_after, out / log, logged if state.step else -1)
-    options: dict = dict(total=total, initial=logged, disable=rank() > 0 or None, bar_format=form, dynamic_ncols=True)
-    with tracking(cfg, state.run_id) as track, tqdm(**options) as bar:
+    for log in LOGS if rank() == 0 else ():
+        attempt(log, cut_after, folder.out / log, logged if state.step else -1)
+    options: dict = dict(total=run.steps, initial=logged, disable=rank() > 0 or None, bar_format=form)
+    with tracking(run.cfg, folder.out, state.run_id) as track, tqdm(dynamic_ncols=True, **options) as bar:
         try:
             yield report
         finally:
             if state.unlogged:  # the step's evaluation failed
-                report(state.unlogged)
+                report()
 
 
 # ── The JSONL logs. A line that a full disk or an editor has garbled is skipped with a warning ──
 
-LOGS, EVAL_LOG = ("metrics.jsonl", "samples.jsonl"), "eval_samples.jsonl"
-
 
 def append(path: Path, step: int, records: list[dict]) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+    valid = json.loads(json.dumps(records, default=jsonable), parse_constant=lambda _: None)
     with path.open("a", encoding="utf-8") as file:
-        for record in records:
-            valid = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-            file.write(json.dumps({"step": step} | valid) + "\n")
-
-
-def save_answers(cfg: Config, step: int, records: list[dict]) -> None:
-    try:
-        if cfg.out and rank() == 0:
-            append(Path(cfg.out, EVAL_LOG), step, records)
-    except OSError as error:
-        say(f"warning: at step {step}, {EVAL_LOG} cannot be written, so it will have gaps: {error}")
+        file.writelines(json.dumps({"step": step} | record) + "\n" for record in valid)
 
 
 def whole_lines(path: Path) -> Iterator[tuple[int, dict | None]]:

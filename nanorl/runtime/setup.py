@@ -4,40 +4,41 @@ import ctypes
 import math
 import platform
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nanorl.bridge.module import bridge_of
-from nanorl.compute import Compute
+from nanorl.compute import Compiler, Compute
 from nanorl.config import Config, Hardware
-from nanorl.distributed import gather, world_size
-from nanorl.envs.episodes import tools_on_offer
+from nanorl.distributed import by_rows, from_rows, gather, gather_and_cast, mesh_of, own_rows, world_size
+from nanorl.envs.episodes import World, connected, tools_on_offer
 from nanorl.envs.rewards import load_rewards
-from nanorl.errors import require
+from nanorl.envs.servers import server_engine
+from nanorl.errors import blame, require
 from nanorl.io.files import load_function
-from nanorl.io.processes import local_device
-from nanorl.io.terminal import blame, say
+from nanorl.io.processes import local_device, new_mesh
+from nanorl.io.terminal import say
 from nanorl.lora import new_adapter, new_token_rows
 from nanorl.model import EMBEDDING, Model, Params
 from nanorl.optim import CRITIC, State, new_state
 from nanorl.packing import Layout
 from nanorl.rollout import Sampler
-from nanorl.run import Algorithm
-from nanorl.runtime.fallback import Fallback
+from nanorl.run import Algorithm, Run, torch_engine
 from nanorl.runtime.flags import check_flags, check_sampling, ignored_flags
+from nanorl.runtime.folder import Folder
 from nanorl.runtime.inputs import has_chats, input_digests, open_data, open_policy_and_teacher, untrained_markers
-from nanorl.runtime.run import FullRun, server_engine
-from nanorl.runtime.steps import first_state
-from nanorl.text.data import steps_per_epoch
+from nanorl.step import steps_per_epoch
 from nanorl.text.encoders import is_prompt
 from nanorl.text.rows import has_prompt
 from nanorl.text.tokenizer import decode
+from nanorl.trees import copy_of, outline
 from nanorl.weights.checkpoints import last_saved
 from nanorl.weights.configs import without_head
 from nanorl.weights.hf import fingerprint, frozen, on_hub, read_weights
-from nanorl.weights.sharding import by_rows, from_rows, gather_and_cast, own_rows
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -56,10 +57,10 @@ def choose_compute(cfg: Hardware, longest: int = 0, spare: int = 0, most: int | 
     if compiled and most:  # the compiled head is cut into chunks to suit this size
         tokens = min(tokens, max(most, 1024))
     width = max(tokens, longest + min(spare, longest // 8))  # a little more memory, rather than a long prompt twice
-    layout, fallback = Layout(tokens, width, compiled, device), Fallback(required=cfg.compile == "on")
+    layout, compiler = Layout(tokens, width, compiled, device), Compiler(on=compiled, required=cfg.compile == "on")
     if cuda:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and ours always vary
-    return Compute(layout, dtype, compiled, cfg.recompute, cfg.decode_rows, longest, fallback=fallback)
+    return Compute(layout, dtype, compiler, cfg.recompute, cfg.decode_rows)
 
 
 def keep_freed_memory() -> None:
@@ -70,15 +71,15 @@ def keep_freed_memory() -> None:
         mallopt(mmap_max, 0)
 
 
-def plan(cfg: Config, algo: Algorithm, functions: dict) -> FullRun:
+def plan(cfg: Config, algo: Algorithm, functions: dict | None) -> tuple[Run, Folder]:
     """The whole run except the policy's and the teacher's weights, which a dry run does not need."""
     check_flags(cfg, algo)
-    saved = last_saved(cfg.out)
+    saved, given = last_saved(cfg.out), functions or {}
     origins = {name: origin for name, origin in saved.get("origins", {}).items() if on_hub(origin)}
     source, teacher = open_policy_and_teacher(cfg, algo, origins)
     inputs: dict[str, str] = {}
-    rewards = {} if cfg.dry_run else load_rewards(cfg, choose_compute(cfg), functions, origins, inputs)
-    env = functions.get(cfg.env) or load_function(cfg.env) if cfg.env else None
+    rewards = {} if cfg.dry_run else load_rewards(cfg, choose_compute(cfg), given, origins, inputs)
+    env = given.get(cfg.env) or load_function(cfg.env) if cfg.env else None
     data, held_out, questions = open_data(cfg, algo, source.tokenizer, env)
     if not algo.samples and is_prompt(data[0][0]):
         algo = replace(algo, samples=True)
@@ -87,9 +88,7 @@ def plan(cfg: Config, algo: Algorithm, functions: dict) -> FullRun:
     if ignored := ignored_flags(cfg, algo, bool(source.arch.experts_per_token), chats or bool(questions)):
         say(f"warning: this run of --algo {cfg.algo} ignores {', '.join(ignored)}.")
     longest = max(int(dataset.lengths.max()) for dataset in (data, held_out) if dataset)
-    new = cfg.max_new_tokens if algo.samples else 0
-    if env and algo.samples:  # an episode may grow to --max-len before its last turn
-        new += max(cfg.max_len - longest, 0)
+    new = most_added(cfg, algo, longest)
     warn_of_length(source.text_config, min(longest, cfg.max_len) + new)
     spare = cfg.group_size * (new + 1) if new else 0
     compute = choose_compute(cfg, longest + new, spare, most=cfg.batch_size * (longest + spare))
@@ -105,12 +104,18 @@ def plan(cfg: Config, algo: Algorithm, functions: dict) -> FullRun:
     steps = steps if cfg.steps is None else cfg.steps
     examples = f"{len(data):,} examples" if cfg.data or has_prompt(data[0][1]) or not algo.samples else "new problems"
     say(f"{cfg.algo} on {cfg.model}: {examples}, {steps:,} steps of {cfg.batch_size}.")
-    inputs |= input_digests(cfg, data, held_out or questions, functions)
-    run = FullRun(cfg=cfg, algo=algo, arch=source.arch, sampler=sampler, steps=steps, compute=compute, source=source)
-    run = replace(run, data=data, held_out=held_out, questions=questions, rewards=rewards, env=env)
-    run = replace(run, teacher_source=teacher, token_ids=token_ids, origins=origins, inputs=inputs)
-    run = replace(run, compute=replace(compute, cache_shape=cache_shape(run)))
-    return replace(run, load_engine=server_engine) if cfg.rollout_url else run
+    inputs |= input_digests(cfg, data, held_out or questions, given)
+    world = World(source.tokenizer, rewards, env)
+    folder = Folder(Path(cfg.out or ""), source, teacher, world, data, held_out, questions, origins, inputs, functions)
+    compute = replace(compute, cache_shape=cache_shape(cfg, algo, folder))
+    engine = partial(server_engine, source, world) if cfg.rollout_url else partial(torch_engine, lasting={})
+    run = Run(cfg=cfg, algo=algo, arch=source.arch, sampler=sampler, steps=steps, data=data, compute=compute)
+    return connected(replace(run, token_ids=token_ids, load_engine=engine), world), folder
+
+
+def most_added(cfg: Config, algo: Algorithm, prompt: int) -> int:
+    """The tokens that sampling may add to a prompt. An episode may grow to --max-len before its last turn."""
+    return cfg.max_new_tokens + (max(cfg.max_len - prompt, 0) if cfg.env else 0) if algo.samples else 0
 
 
 def warn_of_length(config: dict, longest: int) -> None:
@@ -121,24 +126,24 @@ def warn_of_length(config: dict, longest: int) -> None:
         say(f"warning: with LongRoPE, a sample of over {short} tokens changes the logits of all that run beside it.")
 
 
-def cache_shape(run: FullRun) -> tuple[int, int]:
+def cache_shape(cfg: Config, algo: Algorithm, folder: Folder) -> tuple[int, int]:
     """The slots and the tokens of a KV cache that serves both training and evaluation."""
-    cfg, group = run.cfg, run.cfg.group_size * run.algo.samples
-    sources = (run.data, cfg.batch_size, 0 if cfg.rollout_url else group), (run.held_out, 256, group)
+    group = cfg.group_size * algo.samples
+    sources = (folder.data, cfg.batch_size, 0 if cfg.rollout_url else group), (folder.held_out, 256, group)
     slots = tokens = 0
-    for data, most, replies in [*sources, (run.questions, math.inf, cfg.eval_samples or 1)]:
+    for data, most, replies in [*sources, (folder.questions, math.inf, cfg.eval_samples or 1)]:
         if data and replies:
             slots = max(slots, replies * math.ceil(min(most, len(data)) / world_size()))
-            tokens = max(tokens, int(data.lengths.max()), cfg.max_len if run.env else 0)
+            tokens = max(tokens, int(data.lengths.max()), cfg.max_len if cfg.env else 0)
     return min(slots, cfg.decode_rows), tokens + cfg.max_new_tokens
 
 
-def has_reference(run: FullRun) -> bool:
+def has_reference(run: Run) -> bool:
     """Under LoRA the base is the reference, at no cost in memory, so a server is always checked against it."""
     return run.algo.reference and run.cfg.beta > 0 or bool(run.cfg.lora_rank and run.cfg.rollout_url)
 
 
-def adapter_for(run: FullRun, weights: Params) -> Params:
+def adapter_for(run: Run, weights: Params) -> Params:
     """Other families name their projections in other ways, so for them the default --lora-targets stands for all."""
     cfg, bridge = run.cfg, bridge_of(run)
     layers = [f"{path}.weight" for path in bridge.linears] if bridge else [n for n in weights if "_proj.weight" in n]
@@ -150,7 +155,7 @@ def adapter_for(run: FullRun, weights: Params) -> Params:
         return new_adapter({name: weights[name] for name in layers}, cfg.lora_rank, targets, cfg.seed)
 
 
-def to_train(run: FullRun, weights: Params) -> Params:
+def to_train(run: Run, weights: Params) -> Params:
     """The weights or an adapter. A classifier has a score head, and a critic is a copy of them that has one."""
     cfg, width = run.cfg, weights[EMBEDDING].shape[1]
     params = adapter_for(run, weights) if cfg.lora_rank else weights
@@ -164,24 +169,26 @@ def to_train(run: FullRun, weights: Params) -> Params:
     return params | new_token_rows(weights, run.token_ids)
 
 
-def trainable(run: FullRun, weights: Params) -> Params:
+def trainable(run: Run, weights: Params) -> Params:
     """The master weights: copies in fp32 on the device, and under --shard only this rank's rows."""
+    device = run.compute.layout.device
+    mesh = new_mesh(device) if run.cfg.shard and world_size() > 1 else None
 
     def master(tensor: Tensor) -> Tensor:
-        rows = tensor if run.mesh is None else tensor[own_rows(len(tensor))]
-        rows = rows.to(run.compute.layout.device, torch.float32, copy=True)
-        return rows if run.mesh is None else from_rows(rows, tensor.shape, run.mesh)
+        rows = (tensor if mesh is None else tensor[own_rows(len(tensor))]).to(device, torch.float32, copy=True)
+        return rows if mesh is None else from_rows(rows, tensor.shape, mesh)
 
     return {name: master(tensor) for name, tensor in to_train(run, weights).items()}
 
 
-def load_weights(run: FullRun) -> tuple[FullRun, State]:
-    """Add the frozen models to the run, and make the state of step 0."""
-    cfg, weights = run.cfg, read_weights(run.source, run.cfg.seed)
-    identity = {
+def load_weights(run: Run, folder: Folder) -> tuple[Run, State]:
+    """Give the run its frozen models and the folder its identity, and make the state of step 0."""
+    cfg, weights = run.cfg, read_weights(folder.source, run.cfg.seed)
+    folder.identity = identity = {
         "algo": cfg.algo,
-        "model": fingerprint(run.source, weights),
-        "data": [file.info["identity"] for file in run.data.files],
+        "model": fingerprint(folder.source, weights),
+        "data": [file.info["identity"] for file in folder.data.files],
+        "examples": [file.info.get("examples") for file in folder.data.files],  # an old pinned cache has no such digest
         "data-weights": [round(weight / sum(cfg.data_weights), 12) for weight in cfg.data_weights],
         "seed": cfg.seed,
         "batch-size": cfg.batch_size,
@@ -193,25 +200,28 @@ def load_weights(run: FullRun) -> tuple[FullRun, State]:
     refers = has_reference(run)
     start = frozen(weights, run.compute) if refers or cfg.lora_rank else {}
     run = replace(run, base=start if cfg.lora_rank else {}, reference=Model(run.arch, start) if refers else None)
-    if run.teacher_source:
-        teacher = read_weights(run.teacher_source)
-        identity["teacher"] = fingerprint(run.teacher_source, teacher)
-        run = replace(run, teacher=Model(run.teacher_source.arch, frozen(teacher, run.compute)))
+    if folder.teacher:
+        teacher = read_weights(folder.teacher)
+        identity["teacher"] = fingerprint(folder.teacher, teacher)
+        run = replace(run, teacher=Model(folder.teacher.arch, frozen(teacher, run.compute)))
     require(all(other == identity for other in gather(identity)), "the ranks differ in their model, data or flags")
     masters = trainable(run, weights)
     del weights
-    state = new_state(masters, run.algo.optimizer)
-    if run.mesh is not None:
+    state, sharded = new_state(masters, run.algo.optimizer), mesh_of(masters) is not None
+    outline(state.optimizer)  # fails now if it cannot be saved
+    if sharded:
         state.optimizer = by_rows(state.optimizer)
-    if run.compute.dtype != torch.float32 or run.mesh is not None:
-        run = replace(run, working={name: gather_and_cast(t, run.compute.dtype) for name, t in masters.items()})
-    state.algorithm = first_state(run, run.working or masters)
+    if run.compute.dtype != torch.float32 or sharded:
+        state.working = {name: gather_and_cast(tensor, run.compute.dtype) for name, tensor in masters.items()}
+    if run.algo.init:
+        with torch.no_grad(), blame("the state from `init`"):  # it is copied, since it may be the very weights
+            state.algorithm = copy_of(run.algo.init(run, state.working or masters))
     keep_freed_memory()
     count, dtype = sum(t.numel() for t in state.params.values()), str(run.compute.dtype).removeprefix("torch.")
-    where = f"{world_size()} x {run.compute.layout.device.type}, {dtype}" + ", compiled" * run.compute.compiled
-    where += ", sharded" * (run.mesh is not None)
+    where = f"{world_size()} x {run.compute.layout.device.type}, {dtype}" + ", compiled" * run.compute.compiler.on
+    where += ", sharded" * sharded
     if run.token_ids:
-        tokens = " ".join(decode(run.source.tokenizer, [id]) for id in run.token_ids)
+        tokens = " ".join(decode(folder.source.tokenizer, [id]) for id in run.token_ids)
         say(f"The model's config is a base model's, so the embeddings of {tokens} train beside the adapter.")
     say(f"Training {count:,} parameters on {where}, in {cfg.out}.")
-    return replace(run, identity=identity), state
+    return run, state

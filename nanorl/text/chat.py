@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nanorl.errors import UserError, require
-from nanorl.io.terminal import blame
+from nanorl.errors import UserError, blame, require
 from nanorl.losses import IGNORE
 from nanorl.packing import Sample, as_sample
 from nanorl.text.rows import GIVEN, LEFT_OUT, REASONING_KEYS, collecting_remarks, prompt_of, remark, tools_of

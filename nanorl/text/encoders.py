@@ -5,30 +5,47 @@ A group is one example of a batch. A group in which no token is trained is a pro
 """
 
 from collections.abc import Callable, Iterable
-from functools import wraps
+from dataclasses import dataclass
 
 import numpy as np
 
-from nanorl.errors import require
-from nanorl.io.terminal import blame, users_code
+from nanorl.config import Config
+from nanorl.errors import blame, require
+from nanorl.io.terminal import users_code
 from nanorl.losses import IGNORE
 from nanorl.packing import Group, Sample, as_sample, shared_length
 from nanorl.text.chat import chat_ids, chat_sample, scored_sample, text_ids
-from nanorl.text.rows import Drop, as_text, chat_of, has_prompt, is_empty, pair_of, prompt_of, tools_of, unknown_layout
-from nanorl.text.tokenizer import Tokenizer
+from nanorl.text.rows import (
+    UNUSED_KEY,
+    Drop,
+    Row,
+    as_text,
+    chat_of,
+    collecting_remarks,
+    has_prompt,
+    is_empty,
+    pair_of,
+    prompt_of,
+    respelled,
+    tools_of,
+    unknown_layout,
+    unused,
+    with_columns,
+)
+from nanorl.text.tokenizer import Tokenizer, for_row
 
 Encoder = Callable[[dict, Tokenizer, int], list[Group]]
 
 
 def encode_text(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
-    """A document in windows. They overlap by one token, so each token but the first is trained exactly once."""
+    """A document in chunks. They overlap by one token, so each token but the first is trained exactly once."""
     if "text" not in row:
         raise unknown_layout(row, 'pretraining expects "text"', "text")
     if not (text := as_text(row["text"], '"text"')):
         raise Drop("the text is empty")
     ids = text_ids(tokenizer, text)
-    windows = [ids[start : start + max_len] for start in range(0, len(ids) - 1, max_len - 1)]
-    return [[Sample(window, np.append(IGNORE, window[1:]))] for window in windows]
+    chunks = [ids[start : start + max_len] for start in range(0, len(ids) - 1, max_len - 1)]
+    return [[Sample(chunk, np.append(IGNORE, chunk[1:]))] for chunk in chunks]
 
 
 def encode_chat(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
@@ -80,6 +97,10 @@ def encode_prompt(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     return [[as_sample(ids, [])]]
 
 
+# These keep no state, and their code is nanorl's, so they can run on all cores and their results can be cached.
+OWN_ENCODERS = (encode_text, encode_chat, encode_answer, encode_pair, encode_scored_pair, encode_prompt)
+
+
 def encode_with(function: Callable, row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     """The user's own `function(row, tokenizer)`, checked."""
     with users_code("--tokenize-fn"):
@@ -93,30 +114,6 @@ def encode_with(function: Callable, row: dict, tokenizer: Tokenizer, max_len: in
     if is_prompt([sample]):
         raise Drop("no token is trained")
     return [[sample]]
-
-
-def with_offered_tools(tools: list | None, encode: Encoder) -> Encoder:
-    """`encode`, with an environment's `tools` in each row that has none."""
-
-    @wraps(getattr(encode, "func", encode), assigned=["__name__"], updated=[])  # --cache-tag goes by the name
-    def encode_with_tools(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
-        row["tools"] = row.get("tools") or tools
-        return encode(row, tokenizer, max_len)
-
-    return encode_with_tools if tools else encode
-
-
-def with_optional_prompt(encode: Encoder) -> Encoder:
-    """`encode`, except that a row with no prompt gets one token in its place. An environment's `reset` writes it."""
-
-    @wraps(getattr(encode, "func", encode), assigned=["__name__"], updated=[])
-    def encode_or_leave(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
-        if has_prompt(row):
-            return encode(row, tokenizer, max_len)
-        dict(row)  # the environment reads its keys, so they are not reported as unused
-        return [[as_sample([0], [])]]
-
-    return encode_or_leave
 
 
 def is_prompt(group: Group) -> bool:
@@ -160,3 +157,40 @@ def truncate(group: Group, max_len: int) -> Group:
     if len(cut) == 2 and not cut[0].extra and np.array_equal(cut[0].ids, cut[1].ids):
         raise Drop("chosen and rejected are identical" + " within --max-len" * (len(group[0].ids) > max_len))
     return cut
+
+
+# ── Running an encoder on a row ──
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How rows become examples."""
+
+    encode: Encoder
+    tokenizer: Tokenizer
+    cfg: Config
+    tools: list | None = None  # an environment's, for each row that has none
+    resets: bool = False  # whether a row may leave its prompt to an environment's `reset`
+
+
+def encode_row(raw: dict, reading: Reading) -> tuple[list[Group], set[str]]:
+    """The row's examples, and remarks on whatever does not train as it is written."""
+    cfg, tokenizer = reading.cfg, reading.tokenizer
+    row = Row(with_columns(raw, cfg.columns, cfg.system))
+    if reading.tools:
+        row["tools"] = row.get("tools") or reading.tools
+    if reading.resets and not has_prompt(row):  # one token holds the prompt's place
+        return [[as_sample([0], [])]], set()
+    try:
+        with collecting_remarks() as remarks:
+            groups = checked_groups(reading.encode(row, for_row(tokenizer, row), cfg.max_len), tokenizer.size)
+        cut = [truncate(group, cfg.max_len) for group in groups]
+    except Drop as reason:
+        return [], {f"dropped, since {reason}"}
+    if any(len(sample.ids) > cfg.max_len for group in groups for sample in group):
+        remarks.add("cut to --max-len")
+    spellings = respelled(raw, cfg.columns) | (cfg.columns or {})
+    used = {str(spellings.get(key, key)) for key in row.read}
+    fate = "which only rewards see" if any(map(is_prompt, groups)) else "which is not used"
+    remarks |= {f'{UNUSED_KEY} "{path}", {fate}' for path in unused(raw, used)}
+    return cut, remarks

@@ -17,9 +17,9 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from nanorl.errors import UserError, require
+from nanorl.errors import UserError, blame, require
 from nanorl.io.files import digest
-from nanorl.io.terminal import blame, import_extra
+from nanorl.io.terminal import import_extra
 from nanorl.text.rows import KEYS, MAX_ROW, TOO_LONG, Values, as_plain, parse, unique_keys, utf8
 
 DOCUMENT = 2**21  # characters of a text file that make one row
@@ -202,10 +202,8 @@ def text_parts(spec: str) -> list[tuple[list[str], int, int]]:
     """
     with dataset_library(spec) as (datasets, options):
         split, parts = options.pop("split"), []
-        if is_saved(options["path"]) or (builder := datasets.load_dataset_builder(**options)).name not in (
-            "json",
-            "csv",
-        ):
+        builder: Any = None if is_saved(options["path"]) else datasets.load_dataset_builder(**options)
+        if not builder or builder.name not in ("json", "csv"):
             return []
         unusual = any(getattr(builder.config, name, None) for name in ("field", "names", "column_names", "skiprows"))
         for part in split.split("+"):

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nanorl.errors import UserError, require
-from nanorl.io.terminal import blame
+from nanorl.errors import UserError, blame, require
 
 # ── Values: JSON's types, within limits of size and nesting ──
 
@@ -333,10 +332,8 @@ def joined(prompt: list[dict], answer: list[dict]) -> list[dict]:
     if not last["role"] == first["role"] == "assistant" or "tool_calls" in last:
         return prompt + answer
     remark("whose answer continues the prompt's last assistant message")
-    turn = (
-        without_blanks(last, "loss") | first | {"content": last["content"] + first["content"], GIVEN: last["content"]}
-    )
-    return [*prompt[:-1], turn, *answer[1:]]
+    texts = {"content": last["content"] + first["content"], GIVEN: last["content"]}
+    return [*prompt[:-1], without_blanks(last, "loss") | first | texts, *answer[1:]]
 
 
 def transcript(text: str) -> list[dict]:
@@ -381,10 +378,8 @@ def pair_of(row: dict) -> tuple[list[dict], list[dict], int]:
 
 
 def is_empty(message: dict) -> bool:
-    return not (
-        message["content"].removeprefix(message.get(GIVEN, "")).strip()
-        or message.keys() & {"tool_calls", *REASONING_KEYS}
-    )
+    words = message["content"].removeprefix(message.get(GIVEN, "")).strip()
+    return not words and not message.keys() & {"tool_calls", *REASONING_KEYS}
 
 
 def has_prompt(row: dict) -> bool:

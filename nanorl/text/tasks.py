@@ -4,8 +4,8 @@ import json
 import random
 from pathlib import Path
 
+from nanorl.errors import blame
 from nanorl.io.files import cached_files, digest
-from nanorl.io.terminal import blame
 from nanorl.text.rows import as_plain
 
 WORDS = "apple bread chair cloud dance eagle field glass horse house lemon money music night ocean".split()

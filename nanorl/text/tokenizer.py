@@ -17,9 +17,8 @@ from jinja2 import Template, ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from nanorl.errors import require
+from nanorl.errors import blame, require
 from nanorl.io.files import read_json, write_json
-from nanorl.io.terminal import blame
 from nanorl.text.rows import REASONING_KEYS, as_json, remark
 
 TEMPLATES = "additional_chat_templates"

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import torch
 
-from nanorl.errors import require
+from nanorl.errors import blame, require
 from nanorl.io.files import read_json, read_tensors, write_json, write_tensors
-from nanorl.io.terminal import blame
 from nanorl.lora import TOKEN_ROWS, with_token_rows
 from nanorl.model import EMBEDDING, LORA_SCALE, Params
 from nanorl.rounding import round_stochastically

@@ -4,55 +4,39 @@ Under --shard each rank writes a part, with its own rows. No rank talks to anoth
 """
 
 import fcntl
+import hashlib
 import json
 import os
 import re
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from nanorl.distributed import rank
-from nanorl.errors import UserError, require
-from nanorl.io.files import SUMS, checksums, find_damage, read_json, read_tensors, sync, write_tensors
-from nanorl.io.terminal import EXPECTED, blame
-from nanorl.io.trees import outline, rebuild, tensors_of, types_of
+from nanorl.distributed import from_rows, is_split, local_part, mesh_of, own_rows, rank, world_size
+from nanorl.errors import UserError, blame, require
+from nanorl.io import files
+from nanorl.io.terminal import EXPECTED
 from nanorl.model import Params
 from nanorl.optim import State
-from nanorl.weights.sharding import from_rows, is_split, local_part, own_rows, replicated
+from nanorl.trees import Tree, outline, rebuild, tensors_of, types_of
 
 FORMAT = 2
+KEEP = 2  # the newest checkpoints
 # Each kind of file, and how the paths of its tensors start. The last has any other state.
 KINDS = {"params": "params/", "mean": "/mean/", "square": "/square/", "optimizer": ""}
 OWN = "algorithm"  # starts the paths of an algorithm's own tensors, and names their outline
+NUMBERS = "step updates loss_scale bad_steps run_id unlogged".split()  # the fields of State that are plain data
 TEMPORARY = r"\.tmp\w{6}"  # what safetensors leaves if it is killed
-OWN_FILE = re.compile(rf"state\.json|{SUMS}|{TEMPORARY}|({'|'.join(KINDS)})(-\d+-of-\d+)?\.safetensors")
+OWN_FILE = re.compile(rf"state\.json|{files.SUMS}|{TEMPORARY}|({'|'.join(KINDS)})(-\d+-of-\d+)?\.safetensors")
 
 
 class LaterFormat(UserError):
     """Such a checkpoint is not damaged, so a run must not pass over it."""
-
-
-class Snapshot(NamedTuple):
-    """What this rank saves of a state."""
-
-    numbers: dict  # the step, and the other plain fields
-    tensors: dict[str, Tensor]  # by their paths
-    outline: object  # of the optimiser's state
-
-
-def snapshot(state: State) -> Snapshot:
-    """The tensors are not copied. Those that are not split are rank 0's to save."""
-    numbers = {name: value for name, value in vars(state).items() if name not in ("params", "optimizer", OWN)}
-    tensors = {KINDS["params"] + name: tensor for name, tensor in state.params.items()} | tensors_of(state.optimizer)
-    if state.algorithm is not None:
-        numbers[OWN], tensors = outline(state.algorithm), tensors | tensors_of(state.algorithm, OWN)
-    own = {path: local_part(tensor) for path, tensor in tensors.items() if is_split(tensor) or rank() == 0}
-    return Snapshot(json.loads(json.dumps(numbers, default=str)), own, outline(state.optimizer))
 
 
 def file_name(kind: str, part: int, parts: int) -> str:
@@ -63,6 +47,11 @@ def file_names(parts: int, kinds: tuple[str, ...] = tuple(KINDS)) -> list[str]:
     return [file_name(kind, part, parts) for kind in kinds for part in range(parts)]
 
 
+def digest_of(tree: Tree) -> bytes:
+    contents = safetensors.torch.save(plain_tensors(tensors_of(tree)), {"outline": f"{outline(tree)}"})
+    return hashlib.sha256(contents).digest()
+
+
 def plain_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that are transposed or share memory, so those are copied."""
     last_user = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}
@@ -70,23 +59,48 @@ def plain_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.to("cpu", copy=name not in alone).contiguous() for name, tensor in tensors.items()}
 
 
-def write_part(folder: Path, taken: Snapshot, described: dict, parts: int) -> bool:
-    """Add this rank's files to `folder`, unless they are there. Returns whether the checkpoint is now complete."""
-    paths, rest = [folder / file_name(kind, rank(), parts) for kind in KINDS], dict(taken.tensors)
+def add_part(out: Path, state: State, has_own: bool, described: dict) -> bool:
+    """Write this rank's part. If that completes the checkpoint, publish it, remove old ones and return True."""
+    new, parts = out / f"checkpoints/.step-{state.step:06}.new", 1 if mesh_of(state.params) is None else world_size()
+    try:
+        complete = write_part(new, state, has_own, described, parts)
+    except EXPECTED:
+        if parts == 1:  # under --shard the others' parts may be complete, and this rank may still add its own
+            remove(new)
+        raise
+    if complete:
+        files.replace_folder(out / f"checkpoints/step-{state.step:06}", new)
+        files.sync(out)
+        older = [path for path in checkpoints(out) if step_of(path) <= state.step]
+        for path in [*older[:-KEEP], *(path for path in unfinished(out) if path.name < new.name)]:
+            remove(path)
+    return complete
+
+
+def write_part(folder: Path, state: State, has_own: bool, described: dict, parts: int) -> bool:
+    """Add this rank's files to `folder`, unless they are there. Returns whether the checkpoint is now complete.
+
+    `has_own` says whether the algorithm has a state. Tensors that are not split are rank 0's to save.
+    """
+    numbers = {name: getattr(state, name) for name in NUMBERS} | ({OWN: outline(state.algorithm)} if has_own else {})
+    tensors = tensors_of(state.params, "params") | tensors_of(state.optimizer) | tensors_of(state.algorithm, OWN)
+    rest = {path: local_part(tensor) for path, tensor in tensors.items() if is_split(tensor) or rank() == 0}
+    paths = [folder / file_name(kind, rank(), parts) for kind in KINDS]
     folder.mkdir(parents=True, exist_ok=True)
     with suppress(FileNotFoundError):
-        if paths[0].name in (folder / SUMS).read_text():
+        if paths[0].name in (folder / files.SUMS).read_text():
             return False
     for path, start in zip(paths, KINDS.values()):
         tensors = {name.removeprefix(start): rest.pop(name) for name in list(rest) if name.startswith(start)}
-        write_tensors(path, plain_tensors(tensors), None if start else {"outline": json.dumps(taken.outline)})
+        metadata = None if start else {"outline": json.dumps(outline(state.optimizer))}
+        files.write_tensors(path, plain_tensors(tensors), metadata)
     if rank() == 0:
         paths.append(folder / "state.json")
-        paths[-1].write_text(json.dumps(dict(format=FORMAT, parts=parts, state=taken.numbers) | described, indent=2))
+        files.write_json(paths[-1], dict(format=FORMAT, parts=parts, state=numbers) | described)
     for path in paths:
-        sync(path)
-    lines = checksums(paths)
-    with (folder / SUMS).open("a+") as sums:
+        files.sync(path)
+    lines = files.checksums(paths)
+    with (folder / files.SUMS).open("a+") as sums:
         fcntl.flock(sums, fcntl.LOCK_EX)
         sums.writelines(lines)
         sums.seek(0)
@@ -107,7 +121,7 @@ def remove(folder: Path) -> None:
 
 def read_description(folder: Path) -> dict:
     """state.json, checked and upgraded. One of a later format is refused."""
-    saved = read_json(folder / "state.json")
+    saved = files.read_json(folder / "state.json")
     require(isinstance(saved, dict) and isinstance(saved.get("format"), int), "state.json names no format")
     if saved["format"] > FORMAT:
         raise LaterFormat(f"{folder} has format {saved['format']}, but this nanorl reads formats up to {FORMAT}")
@@ -124,9 +138,17 @@ def upgraded(saved: dict) -> dict:
     return absent | saved | {"identity": identity, "settings": settings}
 
 
+def read_checked(folder: Path) -> dict:
+    """The checkpoint's description. Each rank checks a share of its files."""
+    saved = read_description(folder)
+    verify_files(folder, saved, file_names(saved["parts"])[rank() :: world_size()])
+    read_pieces(folder, saved)  # in format 1, only this finds a file that was cut short
+    return saved
+
+
 def verify_files(folder: Path, saved: dict, names: list[str]) -> None:
     """Refuse files that do not match their checksums. Format 1 has none."""
-    cause = find_damage(folder, names) if saved["format"] > 1 else None
+    cause = files.find_damage(folder, names) if saved["format"] > 1 else None
     require(not cause, f"{cause}")
 
 
@@ -136,7 +158,7 @@ def read_pieces(folder: Path, saved: dict, kinds: tuple[str, ...] = tuple(KINDS)
     for kind in kinds:
         for path in (folder / name for name in file_names(saved["parts"], (kind,))):
             absent = kind == "optimizer" and not path.exists()  # format 1 allows that
-            for name, tensor in {} if absent else read_tensors(path).items():
+            for name, tensor in {} if absent else files.read_tensors(path).items():
                 pieces.setdefault(KINDS[kind] + name, []).append(tensor)
     return pieces
 
@@ -166,10 +188,9 @@ def read_params(folder: Path, saved: dict) -> Params:
     return {path.removeprefix(KINDS["params"]): joined(parts) for path, parts in pieces.items()}
 
 
-def read_state_(state: State, folder: Path, saved: dict, device: torch.device, mesh: Any) -> None:
+def read_state_(state: State, folder: Path, saved: dict, device: torch.device) -> None:
     """Each rank reads its own part of the state, however many ranks wrote the checkpoint."""
-    pieces = read_pieces(folder, saved)
-    params = {KINDS["params"] + name: tensor for name, tensor in state.params.items()}
+    pieces, params, mesh = read_pieces(folder, saved), tensors_of(state.params, "params"), mesh_of(state.params)
     shapes = {path: shape_of(parts) for path, parts in pieces.items() if path.startswith(KINDS["params"])}
     require(shapes == {path: tensor.shape for path, tensor in params.items()}, f"{folder} lacks this run's tensors")
     for path, tensor in params.items():
@@ -177,23 +198,23 @@ def read_state_(state: State, folder: Path, saved: dict, device: torch.device, m
 
     shape, types = read_outline(folder, saved) or outline(state.optimizer), types_of(state.optimizer)
     split = {path: is_split(tensor) for path, tensor in tensors_of(state.optimizer).items()}
-    plain = [path for path, tensor in tensors_of(state.optimizer).items() if local_part(tensor) is tensor]
+    replicated = [path for path, tensor in tensors_of(state.optimizer).items() if local_part(tensor) is not tensor]
     require(split.keys() <= pieces.keys(), f"{folder} has another optimiser's state; choose another --out")
     state.optimizer = None  # so that memory never holds two
 
-    def tensor_at(path: str, on_device: bool) -> Tensor:
+    def tensor_at(path: str, kind: str) -> Tensor:
         """A tensor is laid out as `init` laid it out. One that `update` added later is split, unless it is a scalar."""
-        size, where = shape_of(pieces[path]), device if on_device else "cpu"
+        size, where = shape_of(pieces[path]), device if kind == device.type else "cpu"
         if mesh is not None and split.get(path, len(size) > 0):
             return from_rows(joined(pieces[path], own_rows(size[0])).to(device, copy=True), size, mesh)
         tensor = joined(pieces[path]).to(where, copy=True)
-        return replicated(tensor, mesh) if path in split and path not in plain else tensor
+        return torch.distributed.tensor.DTensor.from_local(tensor, mesh) if path in replicated else tensor
 
     def own_tensor_at(path: str, kind: str) -> Tensor:
         return joined(pieces[path]).to(device if kind == device.type else "cpu", copy=True)
 
     with blame(f"{folder} has another optimiser's state", KeyError, TypeError):
-        state.optimizer = rebuild(shape, lambda path, kind: tensor_at(path, kind == device.type), types)
+        state.optimizer = rebuild(shape, tensor_at, types)
     with blame(f"{folder} has another state than this algorithm's", KeyError, TypeError):
         numbers = dict(saved["state"])
         if OWN in numbers:
@@ -202,6 +223,10 @@ def read_state_(state: State, folder: Path, saved: dict, device: torch.device, m
 
 
 # ── Finding a run's checkpoints ──
+
+
+def unfinished(out: Path) -> list[Path]:
+    return list(out.glob("checkpoints/.step-*"))
 
 
 def step_of(checkpoint: Path) -> int:

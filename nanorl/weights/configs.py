@@ -5,8 +5,7 @@ import math
 import torch
 
 from nanorl.bridge.module import Bridge, library, new_bridge, to_ours
-from nanorl.errors import UserError, require
-from nanorl.io.terminal import blame
+from nanorl.errors import UserError, blame, require
 from nanorl.model import EMBEDDING, Arch
 
 # ── The families that model.py runs ──

@@ -16,28 +16,16 @@ from safetensors import safe_open
 from nanorl.bridge.module import bridge_of, load_, to_ours, to_stored, to_theirs
 from nanorl.bridge.ways import choose_way_
 from nanorl.compute import Compute
-from nanorl.errors import UserError, require
+from nanorl.errors import UserError, blame, require
 from nanorl.io.files import digest, read_json, read_tensors, write_json, write_tensors
-from nanorl.io.terminal import EXPECTED, blame, say, waiting_for
+from nanorl.io.terminal import EXPECTED, say, waiting_for
 from nanorl.model import EMBEDDING, Arch, Params
 from nanorl.optim import split_critic
 from nanorl.rounding import round_stochastically
 from nanorl.text.tokenizer import FILES, Tokenizer, read_tokenizer, train_tokenizer, with_template, write_tokenizer
-from nanorl.weights import adapters
+from nanorl.weights import adapters, configs
 from nanorl.weights.adapters import merge
 from nanorl.weights.checkpoints import checkpoints, file_name, is_checkpoint, read_description, read_params, step_of
-from nanorl.weights.configs import (
-    choose_arch,
-    class_name,
-    is_classifier,
-    read_arch,
-    shapes_of,
-    tensor_shapes,
-    text_config,
-    with_both_ropes,
-    with_settings,
-    without_head,
-)
 
 Origins = dict[str, str]  # what each model's name resolved to when it was first used: NAME@COMMIT, or an absolute path
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
@@ -62,7 +50,7 @@ class ModelSpec:
 
     @property
     def text_config(self) -> dict:
-        return text_config(self.config, self.arch)
+        return configs.text_config(self.config, self.arch)
 
 
 # ── Opening a model, without its weights ──
@@ -84,23 +72,23 @@ def open_model(name: str, origins: Origins | None = None, impl: str = "auto", ba
         under, tensors = adapter_base(name, origins, impl, base) if adapter else checkpoint_base(folder, impl)
     config, tokenizer = dict(under.config), under.tokenizer
     if "score.weight" in tensors:
-        config["architectures"] = [class_name(config, under.arch, classifier=True)]
+        config["architectures"] = [configs.class_name(config, under.arch, classifier=True)]
     if adapter and adapters.unties(tensors):
-        config = with_settings(config, tie_word_embeddings=False)
+        config = configs.with_settings(config, tie_word_embeddings=False)
     if adapter and EMBEDDING in tensors:  # it may have added tokens
-        config = with_settings(config, vocab_size=len(tensors[EMBEDDING]))
+        config = configs.with_settings(config, vocab_size=len(tensors[EMBEDDING]))
     if (folder / "tokenizer.json").exists():
-        tokenizer = tokenizer_for(folder, text_config(config, under.arch), under.generation)
+        tokenizer = tokenizer_for(folder, configs.text_config(config, under.arch), under.generation)
     return ModelSpec(config, under.arch, tokenizer, under.generation, name, origins[name], under)
 
 
 def open_folder(folder: Path, name: str, origin: str, impl: str) -> ModelSpec:
     config = read_json(folder / "config.json")
     with blame(f"{name}: config.json", KeyError, TypeError):
-        arch = choose_arch(config, impl)
+        arch = configs.choose_arch(config, impl)
     generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
     with blame(name):
-        tokenizer = tokenizer_for(folder, text_config(config, arch), generation)
+        tokenizer = tokenizer_for(folder, configs.text_config(config, arch), generation)
     return ModelSpec(config, arch, tokenizer, generation, name, origin)
 
 
@@ -162,7 +150,7 @@ def starting_model(cfg: dict, origins: Origins) -> ModelSpec:
         return open_model(cfg["model"], origins, cfg["model_impl"], cfg["base"])
     require(not cfg["base"], "--base is for an adapter, and a fresh model is none")
     source = fresh_model(cfg["shape"] or {}, cfg["tokenizer"], origins)
-    return replace(source, arch=choose_arch(source.config, cfg["model_impl"]))
+    return replace(source, arch=configs.choose_arch(source.config, cfg["model_impl"]))
 
 
 def fresh_model(shape: dict, tokenizer_name: str | None = None, origins: Origins | None = None) -> ModelSpec:
@@ -182,7 +170,7 @@ def fresh_model(shape: dict, tokenizer_name: str | None = None, origins: Origins
     require("num_experts" not in shape or config["model_type"] == "qwen3_moe", "--shape: only qwen3_moe has experts")
     require(tokenizer.size <= config["vocab_size"], f"--shape: vocab_size is below the tokenizer's {tokenizer.size}")
     with blame("--shape", KeyError, TypeError):
-        return ModelSpec(config, read_arch(config), tokenizer, {}, None)
+        return ModelSpec(config, configs.read_arch(config), tokenizer, {}, None)
 
 
 # ── Its weights ──
@@ -221,7 +209,7 @@ def fingerprint(source: ModelSpec, weights: Params) -> str:
 
 def fresh_weights(config: dict, seed: int) -> Params:
     random = np.random.RandomState(seed)  # its numbers are the same in every version and on every machine
-    shapes = tensor_shapes(config)
+    shapes = configs.tensor_shapes(config)
     params = {name: torch.full(shape, float(not name.endswith("bias"))) for name, shape in shapes.items()}
     for matrix in (tensor for tensor in params.values() if tensor.ndim == 2):
         matrix.copy_(torch.from_numpy(random.normal(0, 0.02, matrix.shape)))
@@ -247,9 +235,9 @@ def read_weights(source: ModelSpec, seed: int = 0) -> Params:
         with blame(source.name, KeyError, RuntimeError):
             config, adapter = adapters.read_adapter(folder)
             params = adapters.adapted(read_weights(source.base), config, in_our_names(source, adapter))
-    if (source.base or bridge_of(source)) and is_classifier(source.config):
-        params = without_head(params)
-    shapes = shapes_of(source.config, source.arch)
+    if (source.base or bridge_of(source)) and configs.is_classifier(source.config):
+        params = configs.without_head(params)
+    shapes = configs.shapes_of(source.config, source.arch)
     if "lm_head.weight" in params.keys() - shapes and torch.equal(params["lm_head.weight"], params[EMBEDDING]):
         del params["lm_head.weight"]  # tied, and saved twice
     for name in sorted(shapes.keys() | params.keys()):
@@ -263,16 +251,18 @@ def read_weights(source: ModelSpec, seed: int = 0) -> Params:
 def write_model(folder: Path, source: ModelSpec, params: Params, step: int = 0) -> None:
     """A folder that transformers opens as a language model, or as a classifier if `params` has a score."""
     dtype, tokenizer = str(params[EMBEDDING].dtype).removeprefix("torch."), source.tokenizer
-    config = with_settings(with_both_ropes(source.config), dtype=dtype, torch_dtype=dtype)
+    config = configs.with_settings(configs.with_both_ropes(source.config), dtype=dtype, torch_dtype=dtype)
     config.pop("auto_map", None)  # it names code that was not run and is not copied
     if classifier := "score.weight" in params:
-        params, config = without_head(params), config | {"id2label": {0: "reward"}, "label2id": {"reward": 0}}
+        params, config = configs.without_head(params), config | {"id2label": {0: "reward"}, "label2id": {"reward": 0}}
         if source.text_config.get("pad_token_id") is None and (pad := tokenizer.padding_token):  # a batch needs one
-            config = with_settings(config, pad_token_id=tokenizer.special[pad])
+            config = configs.with_settings(config, pad_token_id=tokenizer.special[pad])
             tokenizer = replace(tokenizer, config=tokenizer.config | {"pad_token": pad})
     else:
         write_json(folder / "generation_config.json", source.generation | {"eos_token_id": list(tokenizer.stops)})
-    write_json(folder / "config.json", config | {"architectures": [class_name(config, source.arch, classifier)]})
+    write_json(
+        folder / "config.json", config | {"architectures": [configs.class_name(config, source.arch, classifier)]}
+    )
     write_tokenizer(folder, tokenizer)
     if bridge := bridge_of(source):
         params = bridge.others | to_stored(bridge, to_theirs(bridge, params))

@@ -1,4 +1,4 @@
-"""nanorl beside TRL and transformers, on the same model, data and precision. docs/speed.md has the method and results.
+"""nanorl beside TRL and transformers, on the same model, data and precision. docs/results.md has the results.
 
 python tests/bench/compare.py --gsm8k train.jsonl [--only sft dpo] [--steps 4]
 """
@@ -20,11 +20,11 @@ import tyro
 from sides import CUDA, now
 from workloads import build
 
+from nanorl.compute import project
 from nanorl.experience import sample_episodes
-from nanorl.model import project
 from nanorl.runtime.flags import configure
 from nanorl.runtime.setup import keep_freed_memory, load_weights, plan
-from nanorl.text.data import take
+from nanorl.step import take
 from nanorl.train import ALGORITHMS
 from nanorl.weights.configs import count_experts, shapes_of
 from nanorl.weights.hf import open_model
@@ -103,7 +103,7 @@ def slow_rewards(scratch):
     for name, more in [("awaits", ""), ("sleeps", "--reward-workers 32")]:
         flags = f"--algo grpo --model tiny --group-size 8 --cache-dir {scratch} --reward {__file__}:{name} {more}"
         with redirect_stdout(io.StringIO()):
-            run, state = load_weights(plan(configure(flags.split(), ALGORITHMS), ALGORITHMS["grpo"], {}))
+            run, state = load_weights(*plan(configure(flags.split(), ALGORITHMS), ALGORITHMS["grpo"], None))
         examples = take(run.data, np.arange(4))
         episodes, start = sample_episodes(run, state.params, examples, 0), time.time()
         rewards, _ = run.score(run, examples, episodes)

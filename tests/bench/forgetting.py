@@ -1,7 +1,7 @@
 """What a mix keeps of an old source: python tests/bench/forgetting.py train.jsonl test.jsonl, which are GSM8K's.
 
 SFT on GSM8K, the old source, and then on the built-in task, alone or with a tenth of GSM8K.
-docs/data.md has the result.
+docs/results.md has the result.
 """
 
 import sys

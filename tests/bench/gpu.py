@@ -1,4 +1,4 @@
-"""All that needs a GPU, in one command, with no network and no data. docs/speed.md has the method.
+"""All that needs a GPU, in one command, with no network and no data.
 
 PYTHONPATH=. python tests/bench/gpu.py [--small] [--only tests readme sft]
 

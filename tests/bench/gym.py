@@ -13,10 +13,10 @@ from itertools import accumulate
 from pathlib import Path
 
 from nanorl import train
+from nanorl.envs.episodes import problem_seed
 from nanorl.runtime import draw
 from nanorl.runtime.flags import configure
 from nanorl.runtime.report import append, read_log
-from nanorl.runtime.run import problem_seed
 from nanorl.runtime.setup import plan
 from nanorl.weights.hf import locate
 
@@ -38,9 +38,11 @@ def train_peer(ours, out):
 
     out, config = Path(out), Path(ours, "config.yaml")
     cfg = configure(["--config", str(config)], train.ALGORITHMS)
-    run, due, saved = plan(cfg, train.ALGORITHMS["grpo"], {}), [second for second, _ in curve(ours)], []
-    problems = [(e.row, problem_seed(run, e, step)) for step in range(2 * run.steps) for e in draw(run, step)]
-    envs = [run.env(row) for row, _ in problems]
+    (run, folder), due, saved = plan(cfg, train.ALGORITHMS["grpo"], None), [second for second, _ in curve(ours)], []
+    problems = [
+        (e.row, problem_seed(folder.world, cfg, e, step)) for step in range(2 * run.steps) for e in draw(run, step)
+    ]
+    envs = [folder.world.env(row) for row, _ in problems]
     rows = [dict(prompt=env.reset(seed), number=n) for n, (env, (_, seed)) in enumerate(zip(envs, problems))]
 
     def reward(completions, number, **_):

@@ -1,4 +1,4 @@
-"""The tables of docs/scaling.md: the estimate beside measured peaks on the CPU, and what it gives for GPUs.
+"""For docs/results.md: the estimate beside measured peaks on the CPU, and what it gives for GPUs.
 
 python tests/bench/memory.py [--only 0 1]
 """
@@ -19,6 +19,7 @@ import torch
 import tyro
 from workloads import QWEN, random_model, words
 
+from nanorl.model import Arch
 from nanorl.runtime.dry_run import GIB, count, estimate, shapes_only
 from nanorl.runtime.flags import configure
 from nanorl.runtime.report import read_log
@@ -77,21 +78,27 @@ def measure(model, ranks, length, flags):
 
 def on_gpus(shape, ranks, flags):
     """The estimate in GiB, for full micro-batches and, in GRPO, 256 episodes of 1,024 tokens a rank."""
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
-        data = write_rows(folder, 70)
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(None):
+        data = write_rows(scratch, 70)
         sampling = "--reward style --group-size 8 --max-new-tokens 512" if "grpo" in flags else ""
         usual = f"--model tiny --dtype bf16 --compile on --micro-tokens 8192 --recompute --batch-size {32 * ranks}"
         cfg = configure(f"{usual} {data} {sampling} {flags}".split(), ALGORITHMS)
-        run = plan(cfg, ALGORITHMS[cfg.algo], {})
-    compute = replace(run.compute, layout=replace(run.compute.layout, device=torch.device("cuda")), longest=1024)
-    return sum(estimate(replace(run, source=fresh_model(shape), compute=compute), ranks).values()) / GIB
+        run, folder = plan(cfg, ALGORITHMS[cfg.algo], None)
+    compute = replace(
+        run.compute,
+        layout=replace(run.compute.layout, device=torch.device("cuda")),
+        cache_shape=(256 * run.algo.samples, 1024),
+    )
+    return (
+        sum(estimate(replace(run, compute=compute), replace(folder, source=fresh_model(shape)), ranks).values()) / GIB
+    )
 
 
 def gpu_table():
     for shape in MODELS:
         sizes = [on_gpus(shape, n, f"--algo {algo} {flags}") for n, flags in COLUMNS for algo in ("sft", "grpo")]
         cells = [f"{size:.0f}" if size < 79 else f"({size:.0f})" for size in sizes]
-        yield f"| {count(shapes_only(fresh_model(shape).config)) / 1e9:.1f}B | {' | '.join(cells)} |"
+        yield f"| {count(shapes_only(fresh_model(shape).config, Arch(()))) / 1e9:.1f}B | {' | '.join(cells)} |"
 
 
 def main(only: tuple[int, ...] = tuple(range(len(RUNS)))):

@@ -1,8 +1,8 @@
 """Every causal model type of the installed transformers, with a tiny random config: how it runs, and whether rightly.
 
-PYTHONPATH=.:tests python tests/bench/model_types.py [TYPE ...]
+PYTHONPATH=.:tests/support python tests/bench/model_types.py [TYPE ...]
 
-The samples are longer than those of a run's own check, and longer than any window. docs/models.md has the counts.
+The samples are longer than those of a run's own check, and longer than any window. docs/results.md has the counts.
 """
 
 import io
@@ -29,6 +29,7 @@ from nanorl.bridge.module import to_theirs
 from nanorl.compute import Compute
 from nanorl.errors import UserError
 from nanorl.forward import forward, logits_of, scores, target_logprobs
+from nanorl.kv_cache import Session
 from nanorl.model import Model
 from nanorl.packing import as_sample, pack
 from nanorl.rollout import Sampler, torch_rollout
@@ -145,7 +146,7 @@ def errors(auto, theirs):
     params = {name: tensor.clone().requires_grad_() for name, tensor in read_weights(source).items()}
     compute, model = Compute(recompute=True, decode_rows=4), Model(source.arch, params)
     replies = torch_rollout(
-        model.arch, compute, Sampler(250, tuple(range(0, 250, 9)), 1.0), params, PROMPTS, torch.rand(3, 2, 14)
+        model, compute, Sampler(250, tuple(range(0, 250, 9)), 1.0), Session(), PROMPTS, torch.rand(3, 2, 14)
     )
     groups = [[as_sample(prompt, reply.ids) for reply in group] for prompt, group in zip(PROMPTS, replies)]
     (batch,) = pack(groups, compute.layout)

@@ -12,8 +12,9 @@ from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import torch
+
+from nanorl.text.encoders import Reading
 
 CUDA = torch.cuda.is_available()
 RATE = 1e-6
@@ -42,7 +43,7 @@ class SixTurns:
 
 def nanorl_encoding(job):
     from nanorl.config import Config
-    from nanorl.text.data import open_dataset
+    from nanorl.text.dataset import open_dataset
     from nanorl.text.encoders import encode_chat
     from nanorl.weights.hf import open_model
 
@@ -50,7 +51,12 @@ def nanorl_encoding(job):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.options["cores"]])
     tokenizer = open_model(job.model).tokenizer
     for step in range(job.steps):
-        yield None, int(open_dataset(job.rows, encode_chat, tokenizer, Config(cache_dir=f"cache{step}")).lengths.sum())
+        yield (
+            None,
+            int(
+                open_dataset(job.rows, Reading(encode_chat, tokenizer, Config(cache_dir=f"cache{step}"))).lengths.sum()
+            ),
+        )
 
 
 def peer_encoding(job, tokenizer, record):
@@ -74,8 +80,7 @@ def nanorl_side(job):
     if job.kind == "encode":
         yield from nanorl_encoding(job)
         return
-    import train
-    from nanorl import rollout
+    from nanorl import train
     from nanorl.runtime.flags import configure
     from nanorl.runtime.setup import load_weights, plan
 
@@ -85,27 +90,26 @@ def nanorl_side(job):
     if job.kind in ("grpo", "ppo", "decode"):
         flags += f" --beta 0.04 --group-size {job.group} --max-new-tokens {job.new} --reward {__file__}:noise"
     cfg = configure(flags.split(), train.ALGORITHMS)
-    run = plan(cfg, train.ALGORITHMS[cfg.algo], {})
+    run, folder = plan(cfg, train.ALGORITHMS[cfg.algo], None)
     if job.stop_every:
         run = replace(run, sampler=replace(run.sampler, stops=tuple(range(0, run.sampler.vocab, job.stop_every))))
     if job.kind == "decode":
         from nanorl.runtime.setup import keep_freed_memory
         from nanorl.weights.hf import frozen, read_weights
 
-        params = frozen(read_weights(run.source), run.compute)
+        params = frozen(read_weights(folder.source), run.compute)
         keep_freed_memory()
-        prompts = [example.samples[0].ids for example in train.runtime.take(run.data, np.arange(len(job.rows)))]
-        kept = {}
+        prompts = [samples[0].ids for samples, _ in run.data]
         for _ in range(job.steps):
             uniform = torch.rand(len(prompts), job.group, job.new)
-            groups = rollout.torch_rollout(run.arch, run.compute, run.sampler, params, prompts, uniform, kept)
+            groups = run.load_engine(run, params)(prompts, uniform)
             yield None, sum(len(reply.ids) for group in groups for reply in group)
         return
-    run, state = load_weights(run)
+    run, state = load_weights(run, folder)
     flat = torch.zeros(sum(tensor.numel() for tensor in state.params.values()), device=run.compute.layout.device)
     for _ in range(job.steps):
-        metrics = train.step_(run, state, flat)
-        yield metrics["loss"], metrics["tokens"]
+        train.step_(run, state, flat)
+        yield state.unlogged["loss"], state.unlogged["tokens"]
 
 
 def peer_side(job, record):

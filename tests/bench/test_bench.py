@@ -34,6 +34,6 @@ def test_a_job_that_crashes_prints_its_error_and_the_rest_go_on():
     assert re.search(r"sft peer: FAILED.*no peer today.*dpo nanorl: [\d,]+ tokens/s", output, re.DOTALL)
 
 
-def test_it_stops_at_its_deadline():
+def test_the_benchmark_stops_at_its_deadline():
     output = launch("--small --only sft --seconds 1", script=SCRIPT, code=1, timeout=60)
     assert "sft nanorl: OUT OF TIME" in output and "tokens/s" not in output

@@ -4,15 +4,14 @@ import pytest
 import torch
 import transformers
 from families import family_model, reopened
-from helpers import assert_same_run, crash_before, fit, hf_model, job, launch_all, metrics, same_weights, setup, weights
+from helpers import assert_same_run, fit, hf_model, job, metrics, setup, setup_with_folder, weights
 from models import IDS, our_logits, their_logits
 from playing import episodic
 from pytest import approx
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-import train
-from nanorl import generate
+from nanorl import generate, train
 from nanorl.bridge.module import call
 from nanorl.forward import forward
 from nanorl.model import Model
@@ -41,14 +40,10 @@ def test_a_fresh_model_too():
 
 @both_ways
 @pytest.mark.parametrize("algo", ["ppo", "distill-on-policy"])
-def test_episodes_in_16_bits_resume_exactly(name, algo, monkeypatch):
-    flags = episodic(algo, family_model(name)[1], "Uneven") + " --dtype bf16 --steps 2 --save-every 1"
-    flags += " --batch-size 2 --max-new-tokens 9"
-    lines = fit(flags, "--out whole")
-    assert 0 < max(line["rollout_gap"] for line in lines) < 0.05
-    crash_before(2, flags, monkeypatch)
-    fit(flags)
-    assert same_weights("out", "whole") and weights("out")["model.embed_tokens.weight"].dtype == torch.bfloat16
+def test_episodes_train_in_16_bits(name, algo):
+    flags = episodic(algo, family_model(name)[1], "Uneven") + " --dtype bf16 --steps 2"
+    assert 0 < max(line["rollout_gap"] for line in fit(flags, "--batch-size 2 --max-new-tokens 9")) < 0.05
+    assert weights("out")["model.embed_tokens.weight"].dtype == torch.bfloat16
 
 
 @both_ways
@@ -159,7 +154,7 @@ def test_the_plain_way_recomputes_when_a_prompts_copies_outgrow_the_micro_batch(
 @pytest.mark.parametrize("name", ["gemma3", "granite", "phi3"])
 def test_a_dry_run_needs_no_weights_and_estimates_the_activations(name, capsys):
     _, folder = family_model(name)
-    run, state = setup(job("sft", folder), "--batch-size 11")
+    run, state, books = setup_with_folder(job("sft", folder), "--batch-size 11")
     (batch,), kept = pack([samples for samples, _ in run.data], run.compute.layout), {}
 
     def keep(tensor):
@@ -168,7 +163,7 @@ def test_a_dry_run_needs_no_weights_and_estimates_the_activations(name, capsys):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         train.outputs(run, {name: tensor.requires_grad_() for name, tensor in state.params.items()}, batch)
-    assert estimate(run, 1)["activations"] == approx(sum(kept.values()), rel=0.5)
+    assert estimate(run, books, 1)["activations"] == approx(sum(kept.values()), rel=0.5)
     (folder / "model.safetensors").unlink()
     fit(job("grpo", folder), "--dry-run --lora-rank 2")
     assert "KV cache" in capsys.readouterr().out
@@ -180,12 +175,3 @@ def test_the_compiled_loss_has_the_cap_and_ignores_padding(name, compiling):
     fit(*flags, "--out plain")
     fit(*flags, compiling)
     assert_same_run("plain", "out")
-
-
-@pytest.mark.slow
-def test_two_ranks_with_shard_give_one_ranks_run():
-    runs = {name: job("grpo", family_model(name, name)[1]) + " --lr 1e-5" for name in ("gemma4-vision", "gpt2", "lfm2")}
-    launch_all([f"{flags} --shard --out two/{name}" for name, flags in runs.items()])
-    for name, flags in runs.items():
-        fit(flags, f"--out one/{name}")
-        assert_same_run(f"one/{name}", f"two/{name}")

@@ -52,7 +52,7 @@ def test_each_algorithm_and_example_gives_the_last_releases_numbers(name):
 
 
 @pytest.mark.parametrize("stored", STORED)
-def test_a_stored_checkpoint_resumes_to_its_releases_numbers(stored, rows, capsys):
+def test_a_stored_checkpoint_resumes_to_its_releases_numbers(stored, algorithms, capsys):
     copy_here(stored)
     if STORED[stored]:
         example(STORED[stored])

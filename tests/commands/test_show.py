@@ -17,7 +17,7 @@ def shown(capsys, args):
     return capsys.readouterr().out
 
 
-def test_it_prints_a_steps_groups_turn_by_turn_with_each_reward(capsys):
+def test_show_prints_a_steps_groups_turn_by_turn_with_each_reward(capsys):
     fit(episodic("grpo", brief_model()[1]), "--steps 2 --eval-data sums.jsonl --eval-samples 2")
     for args, step in [("out", 2), ("out --step 1", 1)]:
         text, records = shown(capsys, args), [r for r in metrics("out", "samples.jsonl") if r["step"] == step]

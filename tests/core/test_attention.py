@@ -10,11 +10,11 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
 from nanorl.attention import _by_spans, _by_tiles, _suits_flex, _tiles, sees
-from nanorl.compute import Compute
+from nanorl.compute import Compiler, Compute
 from nanorl.model import Arch
 from nanorl.packing import TILE, Layout, as_sample, pack
 
-COMPUTE = Compute(Layout(99_999, 99_999, True, torch.device("cpu")), torch.float32, False, False, 1)
+COMPUTE = Compute(Layout(99_999, 99_999, True, torch.device("cpu")))
 ON_GPU = replace(COMPUTE, layout=replace(COMPUTE.layout, device=torch.device("cuda")))  # for choices, not for tensors
 PARTS = ("num_blocks", "indices")
 SHAPES = [  # of each group: the prompt's length, then its answers'
@@ -62,13 +62,13 @@ def assert_right(batch, attention, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_windows_give_each_samples_own_attention_and_gradient(shape):
+def test_spans_give_each_samples_own_attention_and_gradient(shape):
     batch = batch_of(shape)
     assert_right(batch, _by_spans(COMPUTE, batch))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_so_do_the_wider_windows_of_a_gpu(shape):
+def test_a_gpus_wider_spans_give_each_samples_own_attention(shape):
     batch = batch_of(shape)
     assert_right(batch, _by_spans(ON_GPU, batch))
 
@@ -89,7 +89,9 @@ def test_short_samples_share_a_call(compute, count, monkeypatch):
 def test_flex_attention_is_chosen_by_the_card_and_the_type(card, dtype, head, flex, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
     arch, compute = Arch((1.0,) * (head // 2)), replace(ON_GPU, dtype=dtype)
-    assert _suits_flex(arch, replace(compute, compiled=True)) == flex and not _suits_flex(arch, compute)
+    assert _suits_flex(arch, replace(compute, compiler=Compiler(on=True, required=True))) == flex and not _suits_flex(
+        arch, compute
+    )
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -110,14 +112,16 @@ def test_flex_attention_gives_the_same_numbers_and_compiles_once():
     for number, shape in enumerate(SHAPES):
         batch = batch_of(shape)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            ours = _by_tiles(replace(COMPUTE, compiled=True), batch)(*inputs(batch))
+            ours = _by_tiles(replace(COMPUTE, compiler=Compiler(on=True, required=True)), batch)(*inputs(batch))
         assert_close(ours, _by_spans(COMPUTE, batch)(*inputs(batch)), atol=1e-4, rtol=0)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("way", [_by_tiles, _by_spans])
 def test_both_ways_are_right_on_cuda(way):
-    compute = replace(COMPUTE, compiled=True, layout=replace(COMPUTE.layout, device=torch.device("cuda")))
+    compute = replace(
+        COMPUTE, compiler=Compiler(on=True, required=True), layout=replace(COMPUTE.layout, device=torch.device("cuda"))
+    )
     for shape in SHAPES:
         batch = batch_of(shape, compute.layout)
         assert_right(batch, way(compute, batch), 2e-3)

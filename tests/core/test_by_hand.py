@@ -1,14 +1,15 @@
 """A Run that is built by hand, with token ids alone."""
 
 from contextlib import nullcontext
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from helpers import step_
 from torch.testing import assert_close
 
-import train
+from nanorl import train
 from nanorl.config import Config
 from nanorl.experience import as_groups, minibatches, sample_episodes
 from nanorl.losses import IGNORE
@@ -29,15 +30,7 @@ def by_hand(algo, data, **more):
 
 
 def all_steps(run, state):
-    flat = torch.zeros(sum(tensor.numel() for tensor in state.params.values()))
-    return [train.step_(run, state, flat) for _ in range(run.steps)]
-
-
-def test_a_run_is_small_and_frozen():
-    run, _ = by_hand("sft", [])
-    assert len(fields(run)) <= 16
-    with pytest.raises(AttributeError):
-        run.steps = 1
+    return [step_(run, state) for _ in range(run.steps)]
 
 
 def test_train_pys_step_fine_tunes_it():

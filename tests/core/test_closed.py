@@ -9,8 +9,9 @@ ORDER = ["core", "io", "text", "bridge", "weights", "envs", "runtime", "commands
 COMMANDS = ("generate", "show", "plot", "bpe")
 FILES = [path for path in sorted(ROOT.glob("nanorl/**/*.py")) if path.name != "train.py"]
 # The parts of the standard library that the core may use. None of them reads a file or prints.
-PURE = "__future__ collections contextlib dataclasses functools itertools math typing uuid".split()
-EXCEPTIONS = {"distributed": ["os", "threading"]}
+PURE = "__future__ collections contextlib dataclasses fractions functools itertools json math re".split()
+PURE += "statistics typing uuid".split()
+EXCEPTIONS = {"distributed": ["os", "threading"], "optim": ["threading"], "trees": ["sys"]}
 
 
 def place_of(module):

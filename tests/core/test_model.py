@@ -9,8 +9,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from nanorl.compute import project
 from nanorl.forward import sampled_logprobs
-from nanorl.model import layers, mixture, project
+from nanorl.model import layers, mixture
 from nanorl.packing import Layout, as_sample, pack
 from nanorl.weights.hf import fresh_model, read_weights
 
@@ -53,8 +54,8 @@ def test_cost_follows_the_experts_used():
 @pytest.mark.parametrize("rows", [1, 3, 40, 200])
 @pytest.mark.parametrize("outputs", [50, 96])
 def test_every_way_to_a_product_gives_the_same_numbers_and_gradients(amd, avx512, rows, outputs, monkeypatch):
-    monkeypatch.setattr("nanorl.model.AMD", amd)
-    monkeypatch.setattr("nanorl.model._AVX512", avx512)
+    monkeypatch.setattr("nanorl.compute.AMD", amd)
+    monkeypatch.setattr("nanorl.compute._AVX512", avx512)
     x, weight, grad = torch.randn(rows, 24), torch.randn(outputs, 24), torch.randn(rows, outputs)
     with torch.no_grad():
         assert_close(project(x, weight), x @ weight.T, atol=1e-4, rtol=1e-4)

@@ -7,17 +7,7 @@ from torch.testing import assert_close
 from nanorl.compute import Compute
 from nanorl.forward import forward, target_logprobs
 from nanorl.model import Model
-from nanorl.packing import (
-    Layout,
-    Sample,
-    as_sample,
-    pack,
-    packed_length,
-    per_token,
-    split_group,
-    timeline_index,
-    to_timeline,
-)
+from nanorl.packing import Layout, Sample, as_sample, pack, packed_length, repack, split_group, unpack
 from nanorl.weights.hf import fresh_model, read_weights
 
 CPU = torch.device("cpu")
@@ -27,7 +17,7 @@ LOOSE = Layout(999, 999, False, CPU)
 
 
 def logprobs(batch):
-    return target_logprobs(forward(MODEL, Compute(LOOSE, torch.float32, False, False, 1), batch), batch)
+    return target_logprobs(forward(MODEL, Compute(LOOSE), batch), batch)
 
 
 def transitions(batch):
@@ -69,7 +59,7 @@ def test_any_packing_gives_each_sample_the_logprobs_it_has_alone(seed):
     for batch in batches:
         assert (batch.segments > 0).sum() <= max(layout.tokens, layout.width)
         packed = logprobs(batch)
-        assert torch.equal(to_timeline(packed, batch)[0, timeline_index(batch)] * per_token(batch), packed)
+        assert torch.equal(repack(unpack(packed, batch), batch), packed)
         for names, row in zip(by_sample(batch.extra["name"], batch), by_sample(packed, batch)):
             expected = alone.pop(int(names[0]))
             assert_close(row, expected, atol=1e-4, rtol=0)

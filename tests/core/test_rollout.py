@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from nanorl.config import Config
 from nanorl.experience import sample_episodes
 from nanorl.kv_cache import Session
 from nanorl.losses import IGNORE
+from nanorl.model import Model
 from nanorl.packing import Layout, as_sample
 from nanorl.rollout import Reply, Sampler, torch_rollout, trim
 from nanorl.run import Example, Run
@@ -58,7 +60,7 @@ def test_cached_decoding_equals_the_full_forward_pass(family):
     model, folder = hf_model("model", family, vocab_size=400)
     source, prompts = open_model(str(folder)), [np.arange(5, 14), np.array([7]), np.arange(40, 45)]
     compute, uniform = replace(COMPUTE, decode_rows=10), torch.rand(3, 5, 30)
-    groups = torch_rollout(source.arch, compute, SAMPLER, read_weights(source), prompts, uniform)
+    groups = torch_rollout(Model(source.arch, read_weights(source)), compute, SAMPLER, Session(), prompts, uniform)
     assert len({len(reply.ids) for group in groups for reply in group}) > 4
     assert_sampled_by(model, prompts, groups, uniform)
 
@@ -74,7 +76,7 @@ def test_any_prompts_may_follow_those_in_the_cache(slots, graphs):
         prompts = [ids[: random.choice([1, 9, 999, 999])] for ids in prompts]
         prompts = [np.append(ids, random.randint(20, 261, random.choice([0, 1, 20]))) for ids in prompts]
         uniform = torch.rand(len(prompts), random.randint(1, 4), random.choice([1, 7, 20]))
-        groups = torch_rollout(source.arch, compute, SAMPLER, weights, prompts, uniform, session)
+        groups = torch_rollout(Model(source.arch, weights), compute, SAMPLER, session, prompts, uniform)
         assert_sampled_by(model, prompts, groups, uniform)
         earlier += [np.append(ids, reply.ids) for ids, group in zip(prompts, groups) for reply in group]
 
@@ -82,24 +84,25 @@ def test_any_prompts_may_follow_those_in_the_cache(slots, graphs):
 @pytest.mark.parametrize("before", [0.1, float("nan")])
 def test_keys_and_values_of_other_weights_are_never_used(before, graphs):
     source, prompts, uniform, kept = fresh_model({}), [np.arange(30, 50), np.arange(30, 33)], torch.rand(2, 3, 9), {}
-    weights, other, sessions = read_weights(source), read_weights(source), [Session(kept), Session(kept)]
-    expected = torch_rollout(source.arch, COMPUTE, SAMPLER, weights, prompts, uniform)
-    for first, second in [(kept, kept), sessions, (sessions[0], kept)]:
+    weights, other = read_weights(source), read_weights(source)
+    expected = torch_rollout(Model(source.arch, weights), COMPUTE, SAMPLER, Session(), prompts, uniform)
+    for first, second in [(Session(kept), Session(kept)) for _ in range(2)]:
         nudge_(other, before)
-        torch_rollout(source.arch, COMPUTE, SAMPLER, other, prompts[::-1], uniform, first)
+        torch_rollout(Model(source.arch, other), COMPUTE, SAMPLER, first, prompts[::-1], uniform)
         for name, tensor in other.items():  # in place, as an update is
             tensor.copy_(weights[name])
-        assert torch_rollout(source.arch, COMPUTE, SAMPLER, other, prompts, uniform, second) == expected
+        assert torch_rollout(Model(source.arch, other), COMPUTE, SAMPLER, second, prompts, uniform) == expected
         assert len(kept) == graphs
 
 
 def test_a_call_that_fails_leaves_no_half_read_prompt(monkeypatch, graphs):
     source, session = fresh_model({}), Session({})
-    call = source.arch, COMPUTE, SAMPLER, read_weights(source), [np.arange(30, 50)], torch.rand(1, 2, 9)
+    call = partial(torch_rollout, Model(source.arch, read_weights(source)), COMPUTE, SAMPLER)
+    asked = [np.arange(30, 50)], torch.rand(1, 2, 9)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr("nanorl.kv_cache.transformer", None)
-        torch_rollout(*call, session)
-    assert torch_rollout(*call, session) == torch_rollout(*call)
+        call(session, *asked)
+    assert call(session, *asked) == call(Session(), *asked)
 
 
 @pytest.mark.parametrize("slots", [256, 8])
@@ -130,7 +133,9 @@ def test_slots_are_refilled_so_that_most_of_those_computed_are_live(graphs, embe
     uniform = torch.full((32, 4, 256), 0.5)
     uniform.view(128, 256)[range(128), lengths - 1] = 0  # which picks id 0, the only stop
     prompts, compute = [np.array([9 + i]) for i in range(32)], Compute(decode_rows=32)
-    groups = torch_rollout(source.arch, compute, Sampler(261, (0,), 1.0), read_weights(source), prompts, uniform)
+    groups = torch_rollout(
+        Model(source.arch, read_weights(source)), compute, Sampler(261, (0,), 1.0), Session(), prompts, uniform
+    )
     assert [len(reply.ids) for group in groups for reply in group] == lengths.tolist()
     assert max(embedded) == 32 and lengths.sum() / sum(embedded) >= (0.8 if graphs else 1)
     assert len(embedded) < 0.75 * lengths.reshape(4, 32).max(1).sum()  # the passes that fixed batches would take
@@ -138,7 +143,10 @@ def test_slots_are_refilled_so_that_most_of_those_computed_are_live(graphs, embe
 
 def test_no_prompts_give_no_replies():
     source = fresh_model({})
-    assert torch_rollout(source.arch, COMPUTE, SAMPLER, read_weights(source), [], torch.rand(0, 4, 9)) == []
+    assert (
+        torch_rollout(Model(source.arch, read_weights(source)), COMPUTE, SAMPLER, Session(), [], torch.rand(0, 4, 9))
+        == []
+    )
 
 
 def test_a_reply_ends_at_its_first_stop():

@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,14 +16,12 @@ from chats import FOLDER, OURS, template, tokenizer_for
 from fake_server import serve
 from helpers import (
     SMOL,
-    assert_same_run,
     brief_model,
     fit,
     gradient,
     hf_model,
     job,
     launch,
-    launch_all,
     metrics,
     nudge_,
     prepare,
@@ -33,16 +30,18 @@ from helpers import (
     sums,
     untimed,
     with_sampler,
+    with_world,
+    world_of,
     write_rows,
 )
 from playing import ENV, episodic, played, scripted
 from pytest import approx
 from torch.testing import assert_close
 
-import train
+from nanorl import train
 from nanorl.errors import UserError
+from nanorl.step import take
 from nanorl.text.chat import chat_ids, observation_ids
-from nanorl.text.data import take
 from nanorl.text.tokenizer import decode
 
 
@@ -72,7 +71,7 @@ def check_three_turns(model, folder, flags, tolerance=1e-4):
             assert_close(torch.tensor(episode.logprobs), logp.detach(), atol=tolerance, rtol=0)
             loss -= advantage * logp.sum()
     (loss / sum(map(len, theirs))).backward()
-    run = replace(run, rewards={})
+    run = with_world(run, rewards={})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(train, "sample_episodes", lambda *_: groups)  # a server would sample others
         means, ours = gradient(run, state)
@@ -88,8 +87,9 @@ def test_three_turns_have_the_log_probs_and_the_gradient_of_transformers(name, f
     check_three_turns(*brief_model(template=template(name)), flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["sglang", "vllm"])
-def test_so_they_have_from_a_server_which_gets_its_weights_once(dialect):
+def test_a_servers_episodes_have_transformers_log_probs_and_it_gets_its_weights_once(dialect):
     model, folder = brief_model(template=template("qwen3"))
     with serve(dialect, folder) as server:
         check_three_turns(model, folder, server.flags)
@@ -104,7 +104,7 @@ COUNTING = [  # short answers, so that most episodes get to their third turn
 
 @pytest.mark.slow
 @pytest.mark.parametrize("url", ["", os.environ.get("NANORL_SGLANG_URL")], ids=["torch", "real_sglang"])
-def test_so_they_have_with_smollm2_itself(url, monkeypatch):
+def test_smollm2s_episodes_have_transformers_log_probs(url, monkeypatch):
     if url is None:
         pytest.skip("needs SGLang serving SmolLM2-135M-Instruct")
     flags = f"--rollout sglang --rollout-url {url}" if url else ""
@@ -189,8 +189,8 @@ def test_qwen3_keeps_its_thoughts_joins_tool_results_and_follows_the_rows_argume
     results = "<tool_response>\nR1\n</tool_response>\n<tool_response>\nR2\n</tool_response>"
     header = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
     expected = "\n".join(f"<|im_start|>user\n{a}{header}{b}" for a, b in zip(["Q", results, "<|im_end|>"], turns))
-    ((episode, _),) = played(scripted(replace(run, env=Env), *turns), state)
-    assert decode(run.source.tokenizer, episode.ids) == expected and episode.reward is None
+    ((episode, _),) = played(scripted(with_world(run, env=Env), *turns), state)
+    assert decode(world_of(run).tokenizer, episode.ids) == expected and episode.reward is None
     assert episode.ids.count(run.sampler.stops[0]) == expected.count("<|im_end|>") - 1  # the quoted one is text
 
 
@@ -221,7 +221,7 @@ def test_an_episode_ends_at_a_limit_and_is_scored(fresh, flags, last, turns, cut
     write_rows("sums.jsonl", [{"prompt": "Q"}])
     run, state = setup(*flags)
     seen = []
-    run = replace(run, rewards={"spy": lambda texts, rows: seen.extend(zip(texts, rows)) or [10] * len(texts)})
+    run = with_world(run, rewards={"spy": lambda texts, rows: seen.extend(zip(texts, rows)) or [10] * len(texts)})
     run = scripted(run, "a<|im_end|>", "b<|im_end|>", last or "unused")
     ((batch,),), logged = run.algo.prepare(run, state.params, take(run.data, np.arange(1)), 0)
     chat = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(CHAT[: 2 * turns])]
@@ -230,7 +230,7 @@ def test_an_episode_ends_at_a_limit_and_is_scored(fresh, flags, last, turns, cut
     )
     assert [logged[name] for name in ("turns", "cut_off", "reward/env")] == [turns, cut_off, turns / 8]
     assert logged["reward"] == 10 + turns / 8 and len(batch.targets) == 4 * logged["reply_length"]
-    assert batch.tokens == 4 * (len(chat_ids(run.source.tokenizer, chat)) - 1 - (last == "c"))
+    assert batch.tokens == 4 * (len(chat_ids(world_of(run).tokenizer, chat)) - 1 - (last == "c"))
 
 
 CHAT = ["Q", "a", "Again, 1.", "b", "Again, 2.", "c"]
@@ -279,20 +279,6 @@ def test_resuming_is_exact_with_any_number_of_workers(algo):
 def test_episodes_compile_once(compiling):
     lines = fit(episodic("ppo", brief_model()[1], "Uneven"), compiling, "--max-len 128")
     assert all(line["updates"] and line["rollout_gap"] < 1e-4 for line in lines)
-
-
-@pytest.mark.slow
-def test_two_ranks_equal_one_though_they_end_at_different_turns():
-    model = brief_model()[1]  # of 9 rows in batches of 4, one rank has none at the third step
-    runs = {algo: episodic(algo, model, "Uneven", 9) for algo in ("grpo", "ppo", "distill-on-policy")}
-    more = "--lr 1e-4 --eval-data sums.jsonl --eval-samples 2 --keep-best pass@1"
-    with serve("sglang", model) as server:
-        two = runs | {"server": f"{runs['grpo']} {server.flags}"}
-        launch_all(f"{flags} {more} --out two/{name}" for name, flags in two.items())
-    assert len(server.loaded) == 3 and max(line["rollout_gap"] for line in metrics("two/server")[1:]) < 1e-4
-    for name, flags in runs.items():
-        fit(flags, more, f"--out one/{name}")
-        assert_same_run(f"two/{name}", f"one/{name}")
 
 
 @pytest.mark.parametrize("workers", [None, 4])
@@ -351,7 +337,7 @@ def test_one_ranks_environment_stops_both_with_its_traceback(fresh):
         ENV + broken + "        return [], 1 / (os.environ['RANK'] == '0' or len(self.made) < 12), 1\n"
     )
     output = launch(flags, "--out out", ranks=2, code=1)
-    assert re.search(r'(?s)Saved step 1.*env.py", line 20, in step.*\nerror: the environment: .*ZeroDivision', output)
+    assert re.search(r'(?s)Saved step 1.*env.py", line \d+, in step.*\nerror: the environment: .*ZeroDivision', output)
 
 
 @pytest.mark.parametrize(

@@ -7,25 +7,11 @@ from pathlib import Path
 
 import pytest
 import transformers
-from helpers import (
-    ROOT,
-    assert_same_run,
-    brief_model,
-    configure,
-    crash_before,
-    fit,
-    launch_all,
-    metrics,
-    same_weights,
-    setup,
-    untimed,
-    write_rows,
-)
+from helpers import ROOT, brief_model, configure, fit, metrics, same_weights, setup, untimed, write_rows
 from playing import episodic, played
 from pytest import approx
 
-import train
-from nanorl import generate
+from nanorl import generate, train
 from nanorl.errors import UserError
 from nanorl.rollout import torch_rollout
 
@@ -119,29 +105,16 @@ def test_the_opening_has_transformers_ids_with_the_system_message_and_its_text_s
     assert episode.ids[: -episode.length].count(2) == 1
 
 
-def test_an_async_reset_a_factory_a_call_and_a_resume_all_give_the_same_run(game, monkeypatch):
+def test_an_async_reset_a_factory_and_a_call_all_give_the_same_run(game):
     write_rows("held.jsonl", [{}])
     fit(game := f"{game} --steps 3 --eval-data held.jsonl --save-every 1", "--out whole")
-    crash_before(3, f"{game} --out resumed", monkeypatch)
-    fit(game, "--out resumed")
     for env in ("Waits", "made"):
         fit(game, f"--env guess.py:{env} --out {env}")
     exec(GUESS, scope := {})
     train.fit(config="whole/config.yaml", env=scope["Guess"], out="called")
-    for out in ("resumed", "Waits", "made", "called"):
+    for out in ("Waits", "made", "called"):
         assert same_weights(out, "whole") and untimed(out) == untimed("whole")
         assert metrics(out, "eval_samples.jsonl") == metrics("whole", "eval_samples.jsonl")
-
-
-@pytest.mark.slow
-def test_two_ranks_play_the_same_problems_as_one(game):
-    runs = {"grpo": "", "ppo": "--algo ppo", "distill": "--algo distill-on-policy --teacher model --alpha 0.5"}
-    runs = {name: f"{game} --steps 2 --lr 1e-4 {more}" for name, more in runs.items()}
-    launch_all([f"{flags} --out two-{name}" for name, flags in runs.items()])
-    for name, flags in runs.items():
-        fit(flags, f"--out one-{name}")
-        assert_same_run(f"two-{name}", f"one-{name}")
-        assert seeds(f"two-{name}", "eval_samples.jsonl") == list(range(100)) * 2
 
 
 def test_reset_is_called_for_the_rows_that_have_no_prompt_and_no_others(game, capsys):
@@ -232,6 +205,7 @@ def test_only_running_out_of_tokens_is_truncation(limit, truncated, game, capsys
     assert ("are cut off" in capsys.readouterr().out) == truncated
 
 
+@pytest.mark.slow
 def test_a_steps_time_is_split_into_sampling_scoring_and_training(game, monkeypatch):
     def slowed(function, seconds):
         return lambda *args, **named: time.sleep(seconds) or function(*args, **named)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 from fake_server import serve
-from helpers import SMOL, fit, hf_model, job, launch, metrics, prepare, setup
+from helpers import SMOL, brief_model, fit, hf_model, job, launch, metrics, prepare, setup
+from playing import episodic
 from safetensors.torch import load_file, save_file
 
 from nanorl.config import Config
@@ -156,12 +157,13 @@ def test_the_key_reaches_the_server_and_nothing_else(fresh, monkeypatch, capsys)
 
 
 @pytest.mark.slow
-def test_two_ranks_share_one_push_and_its_failure(fresh):
-    with serve("sglang", fresh) as server:
-        launch(job("grpo", fresh, 9), server.flags, "--out out", ranks=2)
+def test_two_ranks_share_one_push_and_its_failure():
+    """Their episodes end at different turns, and at the third step one of them has none."""
+    with serve("sglang", model := brief_model()[1]) as server:
+        launch(flags := episodic("grpo", model, "Uneven", 9), server.flags, "--out out", ranks=2)
         assert len(server.loaded) == 3 and max(line["rollout_gap"] for line in metrics()) < 1e-4
         server.fault = "reload fails"
-        assert "did not take" in launch(job("grpo", fresh, 9), server.flags, "--out out --steps 4", ranks=2, code=1)
+        assert "did not take" in launch(flags, server.flags, "--out out --steps 4", ranks=2, code=1)
 
 
 @pytest.mark.skipif(not os.environ.get("NANORL_SGLANG_URL"), reason="needs SGLang serving SmolLM2-135M-Instruct")

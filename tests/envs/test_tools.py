@@ -174,7 +174,7 @@ def test_the_judge_is_asked_many_things_at_once_and_its_last_word_counts(judge):
     assert "sesame" not in str(error.value)
 
 
-def test_tools_may_be_async_and_have_generic_arguments(rows):
+def test_tools_may_be_async_and_have_generic_arguments(algorithms):
     async def total(
         numbers: list[int], start: int | None = None, unit: Literal["m", "s"] = "m", tags: dict[str, str] = None
     ):
@@ -194,7 +194,5 @@ def test_tools_may_be_async_and_have_generic_arguments(rows):
         del described["description"]
     assert make.tool_schemas[0]["function"]["parameters"] == theirs["parameters"]
     replies = [json.dumps({"name": "total", "arguments": {"numbers": numbers}}) for numbers in ([1, 2], 5)]
-    good, bad = (
-        outcome.messages[0]["content"] for outcome, _ in take_turns([(make({}), r, {}) for r in replies], None)
-    )
+    good, bad = (outcome.messages[0]["content"] for outcome in take_turns([(make({}), r, {}) for r in replies], None))
     assert good == "3" and bad.startswith("Error: ")

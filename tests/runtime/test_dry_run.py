@@ -5,13 +5,12 @@ import re
 
 import pytest
 import torch
-from helpers import PATHS, ROOT, example, fit, hf_model, job, prepare, setup, write_rows
+from helpers import PATHS, ROOT, example, fit, hf_model, job, prepare, setup_with_folder, write_rows
 from pytest import approx
 
-import train
-from nanorl import rollout
-from nanorl.io.trees import tensors_of
+from nanorl import rollout, train
 from nanorl.runtime.dry_run import estimate
+from nanorl.trees import tensors_of
 
 
 def size(*trees):
@@ -26,25 +25,27 @@ def bench(monkeypatch):
 
 @pytest.mark.parametrize("flags", ["", "--dtype bf16", "--dtype bf16 --lora-rank 2"])
 @pytest.mark.parametrize("algo", ["sft", "dpo", "reward", "ppo", "distill", "muon"])
-def test_weights_and_state_are_counted_to_the_byte(fresh, rows, algo, flags):
+def test_weights_and_state_are_counted_to_the_byte(fresh, algorithms, algo, flags):
     if algo == "muon":
         example("muon")  # which changes every row
         algo = "sft"
-    run, state = setup(job(algo, fresh), flags)
-    parts, frozen = estimate(run, 1), [run.reference.params if run.reference else run.base]
+    run, state, folder = setup_with_folder(job(algo, fresh), flags)
+    parts, frozen = estimate(run, folder, 1), [run.reference.params if run.reference else run.base]
     assert parts["master weights and optimiser"] == size(state.params, state.optimizer)
-    assert (parts["gradient"], parts["working copy"]) == (size(state.params), size(run.working))
+    assert (parts["gradient"], parts["working copy"]) == (size(state.params), size(state.working))
     assert parts["frozen models"] == size(*frozen, run.teacher and run.teacher.params)
 
 
 def test_a_reward_model_and_the_cache_are_counted(fresh, monkeypatch):
-    judge, folder = hf_model("judge", "llama", "SequenceClassification", num_labels=1)
-    run, state = setup(job("grpo", fresh), "--beta 0 --batch-size 11 --decode-rows 24 --reward", folder)
+    judge, path = hf_model("judge", "llama", "SequenceClassification", num_labels=1)
+    run, state, folder = setup_with_folder(
+        job("grpo", fresh), "--beta 0 --batch-size 11 --decode-rows 24 --reward", path
+    )
     made, real = [], rollout.load_prompts_
     monkeypatch.setattr(rollout, "load_prompts_", lambda *args: made.append(args[2]) or real(*args))
     prepare(run, state)
-    assert estimate(run, 1)["frozen models"] == 4 * judge.num_parameters()
-    assert estimate(run, 1)["KV cache"] == approx(
+    assert estimate(run, folder, 1)["frozen models"] == 4 * judge.num_parameters()
+    assert estimate(run, folder, 1)["KV cache"] == approx(
         max(sum(layer.nbytes for layer in cache.kv) for cache in made), rel=0.3
     )
 
@@ -52,7 +53,7 @@ def test_a_reward_model_and_the_cache_are_counted(fresh, monkeypatch):
 @pytest.mark.parametrize("shape", ["{}", "{num_experts: 4, num_experts_per_tok: 2}"])
 def test_activations_are_about_what_autograd_keeps(shape):
     write_rows("a.jsonl", [{"text": "a" * 999}] * 2)
-    run, state = setup("--algo pretrain --data a.jsonl --batch-size 2 --shape", repr(shape))
+    run, state, folder = setup_with_folder("--algo pretrain --data a.jsonl --batch-size 2 --shape", repr(shape))
     (batch,), kept = prepare(run, state)[0], {}
     params = {name: tensor.requires_grad_() for name, tensor in state.params.items()}
 
@@ -62,7 +63,7 @@ def test_activations_are_about_what_autograd_keeps(shape):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         train.outputs(run, params, batch)
-    assert estimate(run, 1)["activations"] == approx(sum(kept.values()) - size(params), rel=0.2)
+    assert estimate(run, folder, 1)["activations"] == approx(sum(kept.values()) - size(params), rel=0.2)
 
 
 def test_a_dry_run_of_a_huge_model_makes_no_weights_and_follows_the_ranks(capsys, monkeypatch):
@@ -78,7 +79,7 @@ def test_a_dry_run_of_a_huge_model_makes_no_weights_and_follows_the_ranks(capsys
 
 @pytest.mark.slow
 def test_the_table_of_gpus_in_the_docs_is_the_estimates(bench):
-    assert "\n".join(bench.gpu_table()) in (ROOT / "docs/scaling.md").read_text()
+    assert "\n".join(bench.gpu_table()) in (ROOT / "docs/results.md").read_text()
 
 
 @pytest.mark.slow

@@ -14,8 +14,7 @@ from pytest import approx
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-import train
-from nanorl import generate
+from nanorl import generate, train
 from nanorl.errors import UserError
 from nanorl.runtime.evaluate import pass_at
 
@@ -84,7 +83,10 @@ def best(out="out"):
 @pytest.mark.parametrize("flags", ["", "--lora-rank 2"])
 def test_the_best_model_is_kept_across_a_resume(fresh, metric, step, flags, monkeypatch):
     values = {"eval/accuracy": [1, 2, 5, 5, 3], "eval/loss": [3, 1, 2, float("nan"), 4], "eval/reward": [9, 1, 2, 3, 4]}
-    monkeypatch.setattr(train, "evaluate", lambda run, state: {name: row[state.step] for name, row in values.items()})
+    monkeypatch.setattr(
+        "nanorl.runtime.evaluate.held_out_metrics",
+        lambda run, state, *_: {name: row[state.step] for name, row in values.items()},
+    )
     flags = job("sft", fresh), flags, f"--eval-data sums.jsonl --eval-every 1 --lr-floor 1 --keep-best {metric}"
     for steps in (2, 4):
         fit(*flags, f"--steps {steps}")

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import ROOT, configure, fit, job, same_weights, write_rows
+from helpers import ROOT, configure, fit, job, metrics, same_weights, words, write_rows
 from torch.distributed.run import get_args_parser
 
-import train
-from nanorl import bpe
+from nanorl import bpe, generate, plot, show, train
 from nanorl.config import Config
 from nanorl.errors import UserError
-from nanorl.runtime.flags import resolve
+from nanorl.runtime.flags import given_flags, resolve
 from nanorl.weights.configs import tensor_shapes
 from nanorl.weights.hf import fresh_model
 
@@ -96,6 +95,7 @@ def test_the_saved_config_repeats_the_run():
     assert same_weights("out", "again")
 
 
+@pytest.mark.slow
 def test_every_recipe_takes_a_step_on_the_last_ones_model(short_task):
     Path("dataset/gsm8k").mkdir(parents=True)
     for name, row in MINIMIND.items():
@@ -146,3 +146,51 @@ def test_help_shows_the_algorithms_defaults_and_no_password(capsys):
     shown = " ".join(re.sub(r"\x1b\[[\d;]*m|│", "", capsys.readouterr().out).split())
     assert re.search(r"--beta FLOAT [^(]*\(default: 0.02\)", shown) and "--shape {None}|YAML" in shown
     assert "@host" in shown and "s3cr3t" not in shown
+
+
+def test_a_tilde_in_a_file_is_the_home_folder(fresh, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    job("grpo", fresh)
+    Path("a.yaml").write_text(
+        "out: ~/x\ndata: ~/sums.jsonl\nreward: ~/reward.py:vowels\nalgo: grpo\nmax_new_tokens: 2\n"
+    )
+    train.main(words("--config a.yaml --model", fresh))
+    assert len(metrics("x")) == 3 and not Path("~").exists()
+
+
+def test_the_command_line_takes_each_way_to_write_a_value():
+    cfg = configure(
+        "--system '- be brief' --top-k -1 --wandb=--odd --teacher None --no-shard --recompute --lr 1 --lr 2"
+    )
+    assert (cfg.system, cfg.top_k, cfg.wandb, cfg.teacher, cfg.recompute, cfg.lr) == (
+        "- be brief",
+        -1,
+        "--odd",
+        None,
+        True,
+        2,
+    )
+    assert configure("--system=").system == "" and given_flags(show.Flags, "--step 3 a --eval".split(), "run") == dict(
+        step=3, run=Path("a"), eval=True
+    )
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [("--system be brief", "'brief' follows no flag"), ("--lr --steps 3", "--lr: it takes one value, not 0")]
+    + [("dpo", "'dpo' follows no flag"), ("--recompute false", "'false' follows"), ("--no-lr", "no such flag")],
+)
+def test_a_word_out_of_place_is_named(flags, message):
+    with pytest.raises(UserError, match=message):
+        configure(flags)
+
+
+@pytest.mark.parametrize(
+    "command, shown", [(generate, "--max-turns"), (show, "--eval"), (plot, "--curves"), (bpe, "--out")]
+)
+def test_each_command_has_help_and_takes_no_flag_of_training(command, shown, capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--help"])
+    assert shown in (text := capsys.readouterr().out) and "--lr" not in text
+    with pytest.raises(UserError, match="--lr: there is no such flag"):
+        command.main(["--lr", "1"])

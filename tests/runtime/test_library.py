@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -95,3 +96,9 @@ def test_under_torchrun_every_rank_gets_each_result_and_each_error(fresh):
         "assert not any('gloo' in open(f'/proc/self/task/{t}/comm').read() for t in os.listdir('/proc/self/task'))\n"
     )
     assert launch(ranks=2, launcher="--standalone", script=Path("script.py")).count("got 3 True") == 4
+
+
+def test_a_call_that_finds_an_earlier_run_says_that_it_cannot_compare_the_functions(fresh, capsys):
+    for factor in (1, 2):
+        fit(**SMALL, model=fresh, data=sums(4), reward=partial(lambda k, text, row: k * len(text), factor), out="out")
+        assert ("cannot compare the functions" in capsys.readouterr().out) == (factor == 2)

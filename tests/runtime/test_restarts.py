@@ -23,7 +23,9 @@ def two_agents(flags, rendezvous):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launchers = [f"--nnodes 2 --max-restarts 999 {rendezvous.format(port=port, i=i)}" for i in (0, 1)]
-    agents = [start(flags, "--out out", ranks=1, launcher=launchers[i], log=f"{i}.txt") for i in (0, 1)]
+    agents = [
+        start(flags, f"--out out --cache-dir cache{i}", ranks=1, launcher=launchers[i], log=f"{i}.txt") for i in (0, 1)
+    ]
     try:
         yield agents
         assert [agent.wait(200) for agent in agents] == [0, 0], logs()

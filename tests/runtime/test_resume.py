@@ -12,28 +12,49 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import crash_before, fit, job, launch, metrics, same_weights, start, sums, untimed, wait_until, write_rows
+from helpers import (
+    VOWELS,
+    crash_before,
+    fit,
+    flip_a_bit,
+    hf_model,
+    job,
+    launch,
+    metrics,
+    same_weights,
+    start,
+    sums,
+    untimed,
+    wait_until,
+    write_rows,
+)
+from kinds import KINDS, flags_of, table_for
 from safetensors.torch import load_file
 
-import train
+from nanorl import train
 from nanorl.config import Config
 from nanorl.errors import UserError
-from nanorl.runtime.resume import claim_folder
+from nanorl.runtime.folder import claim_folder
 from nanorl.weights.checkpoints import checkpoints
 
+IN_16_BITS = [(kind, "--lora-rank 2 --dtype fp16") for kind in ("sft", "reward", "ppo", "distill-on-policy")]
+IN_16_BITS += [(kind, "--dtype bf16") for kind in ("dpo", "episodes-ppo", "gemma4-vision", "lfm2", "moving_reference")]
 
-@pytest.mark.parametrize("extra", ["", "--lora-rank 2 --dtype fp16"])
-@pytest.mark.parametrize("algo", train.ALGORITHMS)
-def test_stopping_after_each_step_changes_nothing(fresh, algo, extra, monkeypatch):
-    flags = f"{job(algo, fresh)} --steps 3 --warmup 2 --save-every 1 --eval-every 2 --eval-data sums.jsonl {extra}"
+
+@pytest.mark.parametrize(
+    "kind, more", [(kind, "") for kind in KINDS] + [pytest.param(*case, marks=pytest.mark.slow) for case in IN_16_BITS]
+)
+def test_every_kind_of_run_resumes_exactly_after_each_step(fresh, algorithms, kind, more, monkeypatch):
+    flags = f"{flags_of(kind, fresh)} --save-every 1 {more}"
+    table_for(kind, algorithms)
     fit(flags, "--out whole")
-    for step in range(1, 4):
+    for step in (2, 3):
         crash_before(step, flags, monkeypatch)
         with open("out/metrics.jsonl", "a") as log:
             log.write(f'{{"step": {step}, "loss": 1}}\n{{"step": 9, "lo')
     fit(flags)
     assert untimed("out") == untimed("whole") and same_weights("out", "whole")
-    assert metrics("out", "samples.jsonl") == metrics("whole", "samples.jsonl")
+    assert all(metrics("out", log) == metrics("whole", log) for log in ("samples.jsonl", "eval_samples.jsonl"))
     assert [path.name for path in checkpoints(Path("out"))] == ["step-000002", "step-000003"]
 
 
@@ -146,3 +167,33 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(fresh, dtype, m
 def test_bad_steps_that_are_not_in_a_row_are_skipped(fresh, monkeypatch):
     poison(monkeypatch, lambda call: call % 2)
     assert [line["updates"] for line in fit(job("sft", fresh), "--steps 12")] == [0, 1] * 6
+
+
+def test_a_resume_names_each_input_that_changed(fresh, capsys):
+    judge = hf_model("judge", "llama", "SequenceClassification", num_labels=1)[1]
+    Path("env.py").write_text(
+        "class Env:\n    def __init__(self, row): pass\n    def step(self, reply): return [], 1, True\n"
+    )
+    flags = job("grpo", fresh), "--reward ./judge --env env.py:Env --eval-data", write_rows("held.jsonl", sums(2))
+    for steps in (1, 2):
+        fit(*flags, f"--steps {steps}")
+    assert "has changed" not in capsys.readouterr().out
+    Path("reward.py").write_text(VOWELS.replace("/ 4", "/ 5"))
+    Path("env.py").write_text(Path("env.py").read_text().replace("1", "2"))
+    flip_a_bit(judge / "model.safetensors", -4)
+    write_rows("held.jsonl", sums(3))
+    fit(*flags, "--steps 3")
+    changed = {
+        line.removesuffix(" has changed.") for line in capsys.readouterr().out.splitlines() if "has changed" in line
+    }
+    assert changed == {"--reward reward.py:vowels", "--reward ./judge", "--env env.py:Env", "--eval-data held.jsonl"}
+    write_rows("sums.jsonl", sums(12))
+    with pytest.raises(UserError, match="another --data.*--data sums.jsonl has changed"):
+        fit(*flags, "--steps 3")
+
+
+def test_a_resumed_call_names_a_function_that_changed(fresh, capsys):
+    flags = dict(algo="grpo", model=fresh, data=sums(4), max_new_tokens=2, out="out")
+    train.fit(**flags, steps=1, reward=lambda completion, row: len(completion))
+    train.fit(**flags, steps=2, reward=lambda completion, row: -len(completion))
+    assert "<lambda> has changed" in capsys.readouterr().out

@@ -31,7 +31,7 @@ def test_a_reward_that_changes_the_directory_has_no_effect(fresh, kind, workers)
     assert os.getcwd() == here and untimed("out") == untimed("plain") and same_weights("out", "plain")
 
 
-def test_nor_has_an_environment_or_a_tokenizer_that_does(fresh):
+def test_an_environment_or_a_tokenizer_that_changes_the_directory_has_no_effect(fresh):
     Path("mine.py").write_text(
         f"{WANDER}class Env:\n    def __init__(self, row): wander()\n    def close(self): wander()\n"
         "    def step(self, reply): return wander() or [], len(reply), True\n"
@@ -79,10 +79,11 @@ def test_exit_or_a_cancelled_task_inside_gather_is_an_error_like_any(fresh, trou
     assert saved() == [1] and len(fit(**SMALL, model=fresh, reward=reward, out="out").metrics) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function, flags",
     [
-        pytest.param("async def vowels(*_): await asyncio.to_thread(hang); return 1", "", marks=pytest.mark.slow),
+        ("async def vowels(*_): await asyncio.to_thread(hang); return 1", ""),
         ("def vowels(*_): hang(); return 1", "--reward-workers 4"),
     ],
 )
@@ -101,7 +102,7 @@ def test_a_second_ctrl_c_ends_a_run_whose_concurrent_rewards_hang(fresh, functio
         process.kill()
 
 
-def test_nor_does_a_close_that_waits_for_the_step_hold_it_up(fresh, monkeypatch):
+def test_a_close_that_waits_for_the_step_does_not_hold_up_an_interrupt(fresh, monkeypatch):
     monkeypatch.setattr("nanorl.envs.episodes.GRACE", 0.1)
     released, closing = threading.Event(), threading.Event()
 
@@ -160,7 +161,7 @@ def test_a_finished_run_is_not_passed_off_as_one_with_other_settings(fresh):
     assert fit(**flags, micro_tokens=99, save_every=1) == first
 
 
-def test_nor_as_one_with_an_edited_reward_and_the_best_model_is_then_chosen_anew(fresh, capsys):
+def test_a_finished_run_refuses_an_edited_reward_and_more_steps_choose_the_best_anew(fresh, capsys):
     flags = job("grpo", fresh) + " --eval-data sums.jsonl --keep-best reward"
     Path("reward.py").write_text("def vowels(completion, row): return 100")
     command(flags, "--steps 1")

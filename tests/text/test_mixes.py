@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import VOWELS, assert_same_run, crash_before, fit, launch_all, same_weights, setup, sums, write_rows
+from helpers import VOWELS, fit, setup, sums, write_rows
 from pytest import approx
 
 from nanorl.errors import UserError
 from nanorl.runtime import draw
-from nanorl.text.data import shares_of
+from nanorl.step import shares_of
 
 
 @pytest.fixture
@@ -42,26 +42,12 @@ def test_counts_never_fall_and_stay_near_their_shares():
             assert abs(counts - np.outer(counts.sum(1), weights) / sum(weights)).max() <= len(weights) / 2
 
 
-def test_a_mix_resumes_exactly_and_only_with_its_weights(mix, monkeypatch):
-    fit(flags := f"{mix} --steps 12 --save-every 5", "--data-weights 0.25 0.75 --out whole")
-    crash_before(8, f"{flags} --data-weights 1 3", monkeypatch)
+def test_a_mix_resumes_only_with_weights_in_the_same_proportion(mix):
+    fit(mix, "--steps 1 --data-weights 1 3")
     for other in ("--data-weights 1 2", ""):
         with pytest.raises(UserError, match="another --data-weights"):
-            fit(flags, other)
-    fit("--config whole/config.yaml")
-    assert same_weights("out", "whole")
-
-
-@pytest.mark.slow
-def test_two_ranks_mix_and_evaluate_as_one(mix):
-    Path("reward.py").write_text(VOWELS)
-    flags = f"{mix} --data-weights 1 1 --steps 3 --lr 1e-4 --eval-data small.jsonl one.jsonl --max-new-tokens 6"
-    write_rows("one.jsonl", sums(1))
-    runs = {algo: f"{flags} --algo {algo} --reward reward.py:vowels" for algo in ("dpo", "grpo")}
-    launch_all([f"{flags} --out two-{name}" for name, flags in runs.items()])
-    for name, flags in runs.items():
-        fit(flags, f"--out one-{name}")
-        assert_same_run(f"two-{name}", f"one-{name}")
+            fit(mix, "--steps 2", other)
+    assert len(fit("--config out/config.yaml --steps 2 --data-weights 0.25 0.75")) == 2
 
 
 @pytest.mark.parametrize("weights", ["1", "1 1 1", "0 0", "2 -1", "1 nan", "nan 1", "1 inf"])

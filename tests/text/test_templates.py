@@ -15,8 +15,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from nanorl import generate
 from nanorl.config import Config
 from nanorl.errors import UserError
-from nanorl.text.cache import encode_row
-from nanorl.text.encoders import encode_chat, encode_pair, encode_prompt, encode_text
+from nanorl.text.encoders import Reading, encode_chat, encode_pair, encode_prompt, encode_row, encode_text
 from nanorl.text.tokenizer import decode, read_tokenizer, train_tokenizer, write_tokenizer
 from nanorl.weights.hf import open_model
 
@@ -41,8 +40,8 @@ CHATS = {
 
 def encoded(tokenizer, row, encode=encode_chat):
     """The samples, and the remarks."""
-    examples, remarks = encode_row(row, encode, tokenizer, Config(max_len=99999))
-    return [sample for group, _ in examples for sample in group], "\n".join(sorted(remarks))
+    examples, remarks = encode_row(row, Reading(encode, tokenizer, Config(max_len=99999)))
+    return [sample for group in examples for sample in group], "\n".join(sorted(remarks))
 
 
 @pytest.mark.parametrize("name", [*sorted(path.stem for path in FOLDER.glob("*.jinja")), "minimind"])
@@ -150,9 +149,9 @@ def test_the_chat_flags_hold_for_training_sampling_evaluation_and_generate(fresh
     flags = f"--model {fresh} --data a.jsonl --config flags.yaml --chat-template {FOLDER / 'qwen3.jinja'}"
     seen, real = [], generate.schedule
 
-    def spy(model, compute, sampler, prompts, *rest):
+    def spy(model, compute, sampler, session, prompts, *rest):
         seen.extend(prompt.tolist() for prompt in prompts)
-        return real(model, compute, sampler, prompts, *rest)
+        return real(model, compute, sampler, session, prompts, *rest)
 
     monkeypatch.setattr("nanorl.rollout.schedule", spy)
     monkeypatch.setattr(generate, "schedule", spy)

@@ -7,12 +7,11 @@ import pytest
 import torch
 import transformers
 from fake_server import serve
-from helpers import fit, gradient, hf_model, job, nudge_, prepare, same_weights, setup, untimed, weights
+from helpers import fit, gradient, hf_model, job, nudge_, prepare, same_weights, setup, step_, untimed, weights
 from pytest import approx
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-import train
 from nanorl import rounding
 from nanorl.errors import UserError
 from nanorl.rounding import rounded
@@ -74,7 +73,7 @@ def test_each_weight_is_rounded_once_an_update(fresh, algo, updates, monkeypatch
     run, state = setup(job(algo, fresh), "--dtype bf16 --micro-tokens 40 --max-drift 99")
     calls, real = [], rounding._dither
     monkeypatch.setattr(rounding, "_dither", lambda *args: calls.append(1) or real(*args))
-    line = train.step_(run, state, torch.zeros(sum(tensor.numel() for tensor in state.params.values())))
+    line = step_(run, state)
     assert line["updates"] == updates and len(calls) == updates * len(state.params)
 
 
@@ -85,8 +84,8 @@ def test_later_updates_of_a_step_see_the_earlier_ones(fresh):
 def test_a_server_gets_the_trainers_own_weights(fresh):
     with serve("sglang", fresh, torch.bfloat16) as server:
         run, state = setup(job("grpo", fresh), server.flags, "--dtype bf16 --out out")
-        train.step_(run, state, torch.zeros(sum(tensor.numel() for tensor in state.params.values())))
-        assert_close(load_file(server.loaded[-1] / "model.safetensors"), run.working, atol=0, rtol=0)
+        step_(run, state)
+        assert_close(load_file(server.loaded[-1] / "model.safetensors"), state.working, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("loss", ["grpo", "cispo"])

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import brief_model, fit, gradient, hf_model, job, nudge_, prepare, setup, sums, untimed, write_rows
+from helpers import brief_model, fit, gradient, hf_model, job, nudge_, prepare, setup, step_, sums, untimed, write_rows
 from playing import episodic
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-import train
-from nanorl import compute, rollout
+from nanorl import rollout, train
 from nanorl.attention import _by_tiles
 
 HALVES = ("qkv", "after_attention")
@@ -23,9 +22,6 @@ HALVES = ("qkv", "after_attention")
 @pytest.fixture(autouse=True)
 def nothing_compiled():
     torch._dynamo.reset()
-    compute.jit.cache_clear()
-    yield
-    compute.jit.cache_clear()
 
 
 def count_graphs(monkeypatch, compiler):
@@ -180,7 +176,7 @@ def test_uncompiled_the_host_waits_no_more_often_for_more_layers(algo):
         run, state = setup(job(algo, "tiny"), f"--shape '{{num_hidden_layers: {layers}}}' --dtype bf16 --max-drift inf")
         run = replace(run, sampler=replace(run.sampler, stops=()))  # so that both decode equally many tokens
         with Count() as count:
-            train.step_(run, state, torch.zeros(sum(tensor.numel() for tensor in state.params.values())))
+            step_(run, state)
         return count.waits
 
     assert 0 < waits(1) == waits(5)

@@ -7,8 +7,7 @@ import torch
 from helpers import brief_model, fit, gradient, job, launch_all, metrics, nudge_, prepare, setup, sums, write_rows
 from playing import episodic
 
-import train
-from nanorl import rollout
+from nanorl import rollout, train
 from nanorl.sampling import sample_logits
 
 pytestmark = pytest.mark.cuda

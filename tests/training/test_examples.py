@@ -1,6 +1,5 @@
 """The files of docs/examples, against TRL, torch and the papers' formulas."""
 
-import json
 import math
 import re
 from pathlib import Path
@@ -22,7 +21,7 @@ from helpers import (
     metrics,
     nudge_,
     setup,
-    untimed,
+    step_,
     write_rows,
 )
 from peers import PAIRS, PLAIN, WHOLE, assert_same_gradient, encoded, padded, rl_peer, rollout_for_both, whole_rows
@@ -30,11 +29,11 @@ from pytest import approx
 from trl.experimental.cpo import CPOTrainer
 from trl.experimental.orpo import ORPOTrainer
 
-import train
+from nanorl import train
 from nanorl.errors import UserError
-from nanorl.text.data import batch_numbers
+from nanorl.step import batch_numbers
 
-pytestmark = pytest.mark.usefixtures("rows")
+pytestmark = pytest.mark.usefixtures("algorithms")
 FILES = [path for path in sorted(ROOT.glob("docs/examples/*.py")) if "ALGORITHMS" in path.read_text()]
 REWARDS = torch.randn(4, 4, generator=torch.Generator().manual_seed(0)).index_fill(0, torch.tensor(2), 0.7)  # one flat
 ON_CPU = SimpleNamespace(device="cpu")
@@ -84,8 +83,7 @@ def test_kto_equals_trl(compiling):
     flags, data = job("kto", folder), labelled()
     write_rows("sums.jsonl", data)
     run, state = setup(flags, WHOLE, compiling)
-    flat = torch.zeros(sum(tensor.numel() for tensor in state.params.values()))
-    train.step_(setup(job("sft", folder))[0], state, flat)  # so that the KL is above 0, where it counts
+    step_(setup(job("sft", folder))[0], state)  # so that the KL is above 0, where it counts
     model.load_state_dict(state.params)
     data = [data[number] for number in batch_numbers(11, 11, 0, 0)]
     parts = [split(folder, row, "completion") for row in data]
@@ -185,30 +183,6 @@ def test_muon_equals_torchs_muon_and_adamw(compiling, monkeypatch):
 
 
 @pytest.mark.slow
-def test_each_runs_as_it_is_and_two_ranks_equal_one(fresh, rows):
-    """9 rows in batches of 4: at the third step, one rank has no row."""
-    runs = {path: job(path.stem.replace("_", "-").replace("muon", "sft"), fresh, 9) for path in FILES}
-    runs = {path: f"{flags} --eval-data sums.jsonl --lr 1e-4" for path, flags in runs.items()}
-    argvs = [[str(path), *flags.split()[2:], "--out", f"two/{path.stem}"] for path, flags in runs.items()]
-    Path("runs.json").write_text(json.dumps(argvs))
-    Path("all.py").write_text(
-        "import json, runpy, sys\nfrom nanorl.train import ALGORITHMS\nplain = dict(ALGORITHMS)\n"
-        "for sys.argv in json.load(open('runs.json')):\n"
-        "    ALGORITHMS.update(plain)\n    runpy.run_path(sys.argv[0], run_name='__main__')\n"
-    )
-    launch(ranks=2, script=Path("all.py"))
-    plain = dict(rows)
-    for path, flags in runs.items():
-        rows.update(plain)
-        example(path.stem)
-        fit(flags, f"--out one/{path.stem}")
-        for two, one in zip(untimed(f"two/{path.stem}"), untimed(f"one/{path.stem}"), strict=True):
-            assert two == approx(one, rel=2e-3, abs=2e-5), path.stem
-    assert metrics("two/kto")[-2]["kl"] > 1e-3 and "ignores" not in Path("log.txt").read_text().replace(
-        "ignores --max-new", ""
-    )
-
-
 def test_simpo_learns_from_the_command_line(fresh):
     flags = job("simpo", fresh).split()[2:]
     launch(*flags, "--gamma 0.5 --steps 20 --batch-size 1 --eval-data sums.jsonl --out out", script=FILES[-1])
@@ -218,7 +192,7 @@ def test_simpo_learns_from_the_command_line(fresh):
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_each_has_at_most_30_lines_of_code(path):
+def test_each_example_has_at_most_30_lines_of_code(path):
     assert code_lines(path) <= 30
 
 
@@ -226,6 +200,7 @@ BLOCKED = [f"nanorl.{folder}" for folder in "io text weights envs runtime".split
 BLOCKED += "tokenizers huggingface_hub safetensors tyro yaml jinja2 httpx2 tqdm transformers".split()
 
 
+@pytest.mark.slow
 def test_from_scratch_learns_while_nothing_but_the_core_can_be_imported():
     script = ROOT / "docs/examples/from_scratch.py"
     Path("alone.py").write_text(

@@ -11,8 +11,8 @@ from playing import episodic
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-import train
-from nanorl import rollout
+from nanorl import rollout, train
+from nanorl.compute import Compiler
 from nanorl.errors import UserError
 from nanorl.runtime import setup as runtime_setup
 
@@ -24,7 +24,7 @@ def auto_compiles(monkeypatch):
     def choose_compute(cfg, *args, real=runtime_setup.choose_compute, **named):
         if cfg.compile != "auto":
             return real(cfg, *args, **named)
-        return replace(real(replace(cfg, compile="on"), *args, **named), fallback=real(cfg).fallback)
+        return replace(real(replace(cfg, compile="on"), *args, **named), compiler=Compiler(on=True))
 
     monkeypatch.setattr(runtime_setup, "choose_compute", choose_compute)
 
@@ -82,16 +82,16 @@ def test_the_run_goes_on_from_the_same_step(fresh, algo, more, name, call, monke
 
 
 @pytest.mark.parametrize("more", ["", "--recompute"])
-def test_so_it_does_after_a_backward_pass_that_fails_halfway(fresh, more, monkeypatch, capsys):
+def test_the_run_goes_on_after_a_backward_pass_that_fails_halfway(fresh, more, monkeypatch, capsys):
     compiler_that_fails(monkeypatch, "qkv", 3, backward=True)
     assert_as_uncompiled(f"{job('sft', fresh)} {more}", capsys)
 
 
 @pytest.mark.parametrize("captures", [0, 1])
-def test_so_it_does_when_a_graph_cannot_be_captured_and_no_turn_is_played_twice(captures, monkeypatch, capsys):
+def test_the_run_goes_on_when_a_capture_fails_and_plays_no_turn_twice(captures, monkeypatch, capsys):
     left = list(range(captures))
     compiler_that_fails(monkeypatch, None, 0)
-    monkeypatch.setattr(rollout, "_can_capture", lambda model, compute: compute.compiled)
+    monkeypatch.setattr(rollout, "_can_capture", lambda model, compute: compute.compiler.on)
     monkeypatch.setattr(rollout, "capture_graph", lambda step_, cache: (left.pop(), step_)[1])
     assert_as_uncompiled(episodic("grpo", brief_model()[1], "Uneven"), capsys)
 
@@ -115,9 +115,9 @@ def test_out_of_memory_stays_what_it_is(fresh, error, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("flag", ["auto", "on"])
-def test_a_bug_in_a_loss_is_not_blamed_on_the_compiler(fresh, flag, rows, monkeypatch, capsys):
+def test_a_bug_in_a_loss_is_not_blamed_on_the_compiler(fresh, flag, algorithms, monkeypatch, capsys):
     compiler_that_fails(monkeypatch, None, 0)
-    rows["sft"] = replace(rows["sft"], loss=lambda run, out, batch: out["absent"])
+    algorithms["sft"] = replace(algorithms["sft"], loss=lambda run, out, batch: out["absent"])
     with pytest.raises(KeyError, match="absent"):
         fit(job("sft", fresh), "--compile", flag)
     assert "compiling" not in capsys.readouterr().out
@@ -129,17 +129,17 @@ def test_one_runs_failure_leaves_the_next_run_compiled(fresh, monkeypatch):
     gradient(first, state)
     calls = compiler_that_fails(monkeypatch, None, 0)
     gradient(second, state)
-    assert not first.compute.compiled and second.compute.compiled and calls["qkv"]
+    assert not first.compute.compiler.on and second.compute.compiler.on and calls["qkv"]
 
 
 @pytest.mark.slow
-def test_a_loss_that_torch_cannot_compile_as_one_graph(fresh, rows, monkeypatch, capsys):
+def test_a_loss_that_torch_cannot_compile_as_one_graph(fresh, algorithms, monkeypatch, capsys):
     def branching(run, out, batch):
         terms = train.next_token_loss(run, out, batch)
         return terms if terms["loss"].sum() > 0 else {}
 
     torch._dynamo.reset()
-    rows["sft"] = replace(rows["sft"], loss=branching)
+    algorithms["sft"] = replace(algorithms["sft"], loss=branching)
     monkeypatch.setattr(
         torch, "compile", lambda f, options, real=torch.compile, **rest: real(f, backend="eager", **rest)
     )
@@ -158,7 +158,7 @@ ONE_RANK_FAILS = f"""
 import os, sys, torch
 from dataclasses import replace
 sys.path.insert(0, {str(ROOT)!r})
-import train
+from nanorl import train
 from nanorl.runtime import setup
 
 def compile(function, calls=[], **_):
@@ -169,7 +169,9 @@ def compile(function, calls=[], **_):
     return compiled
 
 torch.compile, real = compile, setup.choose_compute
-setup.choose_compute = lambda *args, **named: replace(real(*args, **named), compiled=True)
+setup.choose_compute = lambda cfg, *args, **named: replace(
+    real(cfg, *args, **named), compiler=setup.Compiler(on=True, required=cfg.compile == 'on')
+)
 train.cli()
 """
 
@@ -182,5 +184,5 @@ def test_one_rank_of_two_fails(fresh):
     fit(flags, "--compile off --out plain")
     assert_close(weights("out"), weights("plain"), atol=5e-5, rtol=0)
     said = launch(flags, "--out on --compile on", ranks=2, script=script, code=1)
-    assert "error: compiling failed on rank 1" in said and 'fork.py", line' not in said
+    assert said.count("error: compiling failed (") == 1 and 'fork.py", line' not in said
     assert saved("on") == [1] and len(metrics("on")) == 1

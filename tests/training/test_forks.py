@@ -26,19 +26,21 @@ from helpers import (
     prepare,
     same_weights,
     setup,
+    setup_with_folder,
     untimed,
     write_rows,
 )
 from pytest import approx
 from torch.testing import assert_close
 
-import train
+from nanorl import train
 from nanorl.errors import UserError
 from nanorl.forward import target_logprobs
 from nanorl.optim import Optimizer
 from nanorl.packing import Sample, as_sample, group_sums, pair_sums, per_group, per_token, with_extra
 from nanorl.run import Algorithm
-from nanorl.text.data import take
+from nanorl.runtime.flags import resolve
+from nanorl.step import take
 from nanorl.text.encoders import encode_pair, encode_prompt, encode_text
 
 # ── The row ──
@@ -54,7 +56,7 @@ def test_a_misspelt_field_or_flag_is_refused():
         (dict(flags=dict(gamma=None)), "default of 'gamma'"),
     ]:
         with pytest.raises(UserError, match=message):
-            Algorithm(*parts, **options)
+            resolve({}, {"sft": Algorithm(*parts, **options)})
 
 
 @pytest.mark.parametrize(
@@ -73,8 +75,8 @@ def test_a_flag_that_has_no_effect_is_named(fresh, algo, flags, named, capsys):
     assert warnings == ([f"warning: this run of --algo {algo} ignores {named}."] if named else [])
 
 
-def test_a_forks_settings_can_be_pickled_for_another_process(rows):
-    rows["mine"] = replace(rows["sft"], flags=dict(gamma=1.0, cuts=(1.0,)))
+def test_a_forks_settings_can_be_pickled_for_another_process(algorithms):
+    algorithms["mine"] = replace(algorithms["sft"], flags=dict(gamma=1.0, cuts=(1.0,)))
     cfg = configure("--algo mine --gamma 0.25 --cuts 2 3 --lr 0.5")
     assert pickle.loads(pickle.dumps(cfg)) == cfg == copy.deepcopy(cfg) != replace(cfg, gamma=1.0)
     Path("cfg").write_bytes(pickle.dumps(cfg))
@@ -82,9 +84,9 @@ def test_a_forks_settings_can_be_pickled_for_another_process(rows):
     assert launch(script=Path("read.py")) == "0.25 (2.0, 3.0) 0.5\n"
 
 
-def test_a_rows_own_flags(fresh, rows, capsys):
-    rows["mine"] = replace(rows["sft"], flags=dict(gamma=1.0, top_n=2, strict=False, mode="a", cuts=(1.0,)))
-    rows["other"] = replace(rows["sft"], flags=dict(gamma=3))
+def test_an_algorithms_own_flags(fresh, algorithms, capsys):
+    algorithms["mine"] = replace(algorithms["sft"], flags=dict(gamma=1.0, top_n=2, strict=False, mode="a", cuts=(1.0,)))
+    algorithms["other"] = replace(algorithms["sft"], flags=dict(gamma=3))
     Path("c.yaml").write_text("algo: mine\ngamma: -2e-1\nstrict: true\ncuts: [1, 2.5]\ntop-n: 5\n")
     flags = job("mine", fresh), "--config c.yaml --top-n 7 --steps 1 --grad-clip inf"
     fit(*flags)
@@ -113,12 +115,12 @@ def three_answers(row, tokenizer, max_len):
     return [[as_sample([5, 6, n], [10 + i] * (i + 1), rank=i, ramp=np.arange(i + 1) + n / 4) for i in range(3)]]
 
 
-def test_a_group_of_three_reaches_the_loss_with_its_numbers(fresh, rows):
+def test_a_group_of_three_reaches_the_loss_with_its_numbers(fresh, algorithms):
     def loss(run, out, batch):
         best_first = group_sums(target_logprobs(out, batch), batch, 3).log_softmax(0)[0]
         return {"loss": -best_first, "ranks": group_sums(batch.extra["rank"], batch, 3).sum(0)}
 
-    rows["three"] = Algorithm(three_answers, train.prepare_rows, loss, partial(per_group, size=3))
+    algorithms["three"] = Algorithm(three_answers, train.prepare_rows, loss, partial(per_group, size=3))
     for _ in ("encoded", "read from the cache"):
         run, state = setup(job("three", fresh), "--max-len 5")
         group = take(run.data, np.arange(1))[0].samples
@@ -127,18 +129,20 @@ def test_a_group_of_three_reaches_the_loss_with_its_numbers(fresh, rows):
         ((batch,),) = prepare(run, state)
         assert batch.extra["rank"].tolist() == (batch.targets - 10).tolist()
         assert gradient(run, state)[0]["ranks"] == 0 + 1 * 2 + 2 * 2
-    rows["pairs"] = replace(rows["dpo"], encode=three_answers)
+    algorithms["pairs"] = replace(algorithms["dpo"], encode=three_answers)
     with pytest.raises(UserError, match="groups of 2"):
         fit(job("pairs", fresh))
 
 
-def test_a_rows_weight_is_the_row_repeated(fresh, rows):
+def test_a_rows_weight_is_the_row_repeated(fresh, algorithms):
     def weighted(row, tokenizer, max_len):
         return [
             [replace(sample, extra={"weight": row["weight"]})] for (sample,) in encode_text(row, tokenizer, max_len)
         ]
 
-    rows["weighted"] = replace(rows["pretrain"], encode=weighted, weight=lambda batch: batch.extra["weight"])
+    algorithms["weighted"] = replace(
+        algorithms["pretrain"], encode=weighted, weight=lambda batch: batch.extra["weight"]
+    )
     flags = job("weighted", fresh)
     write_rows("sums.jsonl", [dict(text="one", weight=1), dict(text="three", weight=3)])
     ours = gradient(*setup(flags))
@@ -148,12 +152,12 @@ def test_a_rows_weight_is_the_row_repeated(fresh, rows):
         setup(flags)
 
 
-def test_a_prompts_numbers_reach_its_replies(fresh, rows):
+def test_a_prompts_numbers_reach_its_replies(fresh, algorithms):
     def encode(row, tokenizer, max_len):
         ((prompt,),) = encode_prompt(row, tokenizer, max_len)
         return [[replace(prompt, extra={"length": len(prompt.ids)})]]
 
-    rows["grpo"] = replace(rows["grpo"], encode=encode)
+    algorithms["grpo"] = replace(algorithms["grpo"], encode=encode)
     ((batch,),) = prepare(*setup(job("grpo", fresh)))
     firsts = batch.sample.diff(prepend=torch.tensor([-1])) > 0
     assert batch.extra["length"][firsts].tolist() == (batch.positions[batch.index][firsts] + 1).tolist()
@@ -165,17 +169,19 @@ class Wrapper:
 
 
 @pytest.mark.parametrize("encode", [partial(encode_prompt), lambda *args: encode_prompt(*args), Wrapper()])
-def test_any_callable_encodes_as_the_plain_one_does(fresh, rows, encode):
+def test_any_callable_encodes_as_the_plain_one_does(fresh, algorithms, encode):
     flags = job("grpo", fresh), "--steps 2"
     fit(*flags, "--out plain")
-    rows["grpo"] = replace(rows["grpo"], encode=encode, samples=False)  # even where the row forgets to say so
+    algorithms["grpo"] = replace(
+        algorithms["grpo"], encode=encode, samples=False
+    )  # even where the row forgets to say so
     fit(*flags, "--cache-tag pinned" * isinstance(encode, Wrapper))
     assert untimed("out") == untimed("plain")
     with pytest.raises(UserError, match="--temperature"):
         fit(*flags, "--temperature 0")
 
 
-def test_the_cache_follows_all_that_an_encoder_captures_and_nothing_else(fresh, rows):
+def test_an_encoder_runs_at_every_start_and_equal_examples_are_stored_once(fresh, algorithms):
     source = (
         "from functools import partial\nfrom nanorl.packing import as_sample\nBASE = {base}\n"
         "def helper(n):\n    return BASE + n + {code}\n"
@@ -185,7 +191,7 @@ def test_the_cache_follows_all_that_an_encoder_captures_and_nothing_else(fresh, 
 
     def token(**changes):
         Path("mine.py").write_text(source.format(**dict(base=10, code=0, captured=0, bound=0, comment="") | changes))
-        rows["mine"] = replace(rows["sft"], encode=runpy.run_path("mine.py")["encode"])
+        algorithms["mine"] = replace(algorithms["sft"], encode=runpy.run_path("mine.py")["encode"])
         return take(setup(job("mine", fresh), "--cache-dir cache")[0].data, np.arange(1))[0].samples[0].ids[-1]
 
     assert [token(), token(base=11), token(code=2), token(captured=3), token(bound=4)] == [10, 11, 12, 13, 14]
@@ -205,8 +211,8 @@ def test_the_cache_follows_all_that_an_encoder_captures_and_nothing_else(fresh, 
         ([[as_sample([1], [2], a=1)], [as_sample([1], [2], b=1)]], "but one has"),
     ],
 )
-def test_an_encoder_that_breaks_the_contract_is_named_with_the_line(fresh, rows, result, message):
-    rows["sft"] = replace(rows["sft"], encode=lambda *_: result)
+def test_an_encoder_that_breaks_the_contract_is_named_with_the_line(fresh, algorithms, result, message):
+    algorithms["sft"] = replace(algorithms["sft"], encode=lambda *_: result)
     with pytest.raises(UserError, match=f"sums.jsonl, line 1: .*{message}"):
         setup(job("sft", fresh))
 
@@ -229,7 +235,7 @@ def test_a_sample_longer_than_the_layout_has_transformers_log_probs(compiling):
 # ── The loss ──
 
 
-def test_padding_has_no_part_in_any_sum(fresh, rows, compiling, monkeypatch):
+def test_padding_has_no_part_in_any_sum(fresh, algorithms, compiling, monkeypatch):
     """Log odds are infinite on padded tokens, and 0/0 on padded pairs."""
 
     def loss(run, out, batch):
@@ -237,7 +243,7 @@ def test_padding_has_no_part_in_any_sum(fresh, rows, compiling, monkeypatch):
         chosen, rejected = pair_sums(logp - (-logp.expm1()).log(), batch) / pair_sums(per_token(batch), batch)
         return {"loss": (rejected - chosen).sigmoid()}
 
-    rows["odds"] = replace(rows["dpo"], prepare=train.prepare_rows, loss=loss)
+    algorithms["odds"] = replace(algorithms["dpo"], prepare=train.prepare_rows, loss=loss)
     plain = gradient(*setup(job("odds", fresh)))
     monkeypatch.setattr("nanorl.forward.LOGITS_AT_ONCE", {"cpu": 2000 if "off" in compiling else 20_000})
     run, state = setup(job("odds", fresh), compiling)
@@ -248,10 +254,10 @@ def test_padding_has_no_part_in_any_sum(fresh, rows, compiling, monkeypatch):
 
 @pytest.mark.parametrize("logits_at_once", [2**26, 2000])
 @pytest.mark.parametrize("term", ["entropy", "kl", "approx_kl"])
-def test_a_logged_term_has_its_gradient(fresh, rows, term, logits_at_once, monkeypatch):
+def test_a_logged_term_has_its_gradient(fresh, algorithms, term, logits_at_once, monkeypatch):
     """Against a central difference along the gradient."""
     monkeypatch.setattr("nanorl.forward.LOGITS_AT_ONCE", {"cpu": logits_at_once})
-    rows["grpo"] = replace(rows["grpo"], loss=lambda *args: {"loss": train.policy_loss(*args)[term]})
+    algorithms["grpo"] = replace(algorithms["grpo"], loss=lambda *args: {"loss": train.policy_loss(*args)[term]})
     run, state = setup(job("grpo", fresh), "--grad-clip inf --passes 2")
     batches = prepare(run, state)[0]
     nudge_(state.params, 0.05)
@@ -264,13 +270,13 @@ def test_a_logged_term_has_its_gradient(fresh, rows, term, logits_at_once, monke
     assert means["grad_norm"] > 0.01 and (at(0.005) - at(-0.005)) / 0.01 == approx(means["grad_norm"], rel=0.02)
 
 
-def test_a_denominator_divides_the_loss_alone_also_when_held_out(fresh, rows):
+def test_a_denominator_divides_the_loss_alone_also_when_held_out(fresh, algorithms):
     flags = job("sft", fresh), "--steps 1 --batch-size 11 --micro-tokens 50 --eval-data sums.jsonl --grad-clip inf"
-    rows["sft"] = replace(
-        rows["sft"], loss=lambda *args: (terms := train.next_token_loss(*args)) | {"ce": terms["loss"]}
+    algorithms["sft"] = replace(
+        algorithms["sft"], loss=lambda *args: (terms := train.next_token_loss(*args)) | {"ce": terms["loss"]}
     )
     plain = fit(*flags, "--out plain")
-    rows["sft"] = replace(rows["sft"], denominator=lambda run, batch: 4 * per_token(batch).sum())
+    algorithms["sft"] = replace(algorithms["sft"], denominator=lambda run, batch: 4 * per_token(batch).sum())
     before, step = fit(*flags)
     assert 4 * before["eval/loss"] == approx(plain[0]["eval/loss"]) == before["eval/ce"]
     assert (4 * step["loss"], 4 * step["grad_norm"], step["ce"]) == approx(
@@ -291,7 +297,7 @@ def test_preparing_changes_no_record_that_it_was_given(fresh):
 def test_approx_kl_and_clip_fraction_cover_every_update(fresh, monkeypatch):
     seen, real = [], train.gradient_
 
-    def gradient_(run, state, batches, *args):
+    def gradient_(run, state, params, batches, *args):
         with torch.no_grad():
             ratios = torch.cat(
                 [
@@ -300,7 +306,7 @@ def test_approx_kl_and_clip_fraction_cover_every_update(fresh, monkeypatch):
                 ]
             ).numpy()
         seen.append([np.mean(ratios - 1 - np.log(ratios)), np.mean(abs(ratios - 1) > 0.2)])
-        return real(run, state, batches, *args)
+        return real(run, state, params, batches, *args)
 
     monkeypatch.setattr(train, "gradient_", gradient_)
     (line,) = fit(job("grpo", fresh), "--passes 2 --minibatches 2 --steps 1 --lr 1e-2")
@@ -309,9 +315,9 @@ def test_approx_kl_and_clip_fraction_cover_every_update(fresh, monkeypatch):
 
 
 def test_explained_variance(fresh):
-    run, state = setup(job("ppo", fresh), "--passes 1")
+    run, state, folder = setup_with_folder(job("ppo", fresh), "--passes 1")
     nudge_(state.params)
-    run = replace(run, rewards={"r": lambda *_: [None, *np.linspace(-1, 2, 15)]})
+    folder.world.rewards = {"r": lambda *_: [None, *np.linspace(-1, 2, 15)]}
     with torch.no_grad():
         updates, logged = run.algo.prepare(run, state.params, take(run.data, np.arange(4)), 0)
     values, returns = (
@@ -350,21 +356,23 @@ def odd_update_(params, grads, state, rates, count, cfg):
     return state | {"memory": Memory(average, norms, pair, count + 1)}
 
 
-def test_an_optimisers_state_is_resumed_whatever_it_holds(fresh, rows, monkeypatch):
-    flags, plain = job("ppo", fresh) + " --steps 3 --save-every 1", rows["ppo"]
-    rows["ppo"] = replace(plain, optimizer=Optimizer(odd_init, odd_update_))
+def test_an_optimisers_state_is_resumed_whatever_it_holds(fresh, algorithms, monkeypatch):
+    flags, plain = job("ppo", fresh) + " --steps 3 --save-every 1", algorithms["ppo"]
+    algorithms["ppo"] = replace(plain, optimizer=Optimizer(odd_init, odd_update_))
     fit(flags, "--out whole")
     for step in (2, 3):
         crash_before(step, flags, monkeypatch)
     fit(flags)
     assert untimed("out") == untimed("whole") and same_weights("out", "whole")
-    rows["ppo"] = plain
+    algorithms["ppo"] = plain
     with pytest.raises(UserError, match="another optimiser's state"):
         fit(flags, "--steps 4")
 
 
-def test_a_state_that_cannot_be_saved_is_refused_before_any_training(fresh, rows):
-    rows["sft"] = replace(rows["sft"], optimizer=Optimizer(lambda params: {"random": torch.Generator()}, None))
+def test_a_state_that_cannot_be_saved_is_refused_before_any_training(fresh, algorithms):
+    algorithms["sft"] = replace(
+        algorithms["sft"], optimizer=Optimizer(lambda params: {"random": torch.Generator()}, None)
+    )
     with pytest.raises(UserError, match="cannot hold a state's Generator"):
         fit(job("sft", fresh))
 

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import train
+from nanorl import train
 from nanorl.config import Config
 from nanorl.errors import UserError
 from nanorl.optim import ADAMW, update_

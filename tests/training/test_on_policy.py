@@ -19,6 +19,8 @@ from helpers import (
     same_weights,
     setup,
     with_sampler,
+    with_world,
+    world_of,
 )
 from pytest import approx
 from torch.testing import assert_close
@@ -41,17 +43,17 @@ def test_training_keeps_the_sampled_ids_and_only_rewards_see_text():
     hf_model("model", "llama", vocab_size=300)
     write_tokenizer(Path("model"), train_tokenizer(["xy"] * 3, 300))
     run, state = setup(job("grpo", "model"))
-    x, y, xy, end = map(run.source.tokenizer.backend.token_to_id, ["x", "y", "xy", "<|im_end|>"])
+    x, y, xy, end = map(world_of(run).tokenizer.backend.token_to_id, ["x", "y", "xy", "<|im_end|>"])
     seen = []
     rewards = {"spy": lambda texts, rows: seen.extend(zip(texts, rows)) or [0.0] * len(texts)}
-    run = with_sampler(replace(run, rewards=rewards), lambda *_: [[Reply([x, y, end], [0.0] * 3, True)] * 4] * 4)
+    run = with_sampler(with_world(run, rewards=rewards), lambda *_: [[Reply([x, y, end], [0.0] * 3, True)] * 4] * 4)
     assert xy and prepare(run, state)[0][0].targets.tolist() == [x, y, end] * 16
     assert seen[0][0] == "xy" and seen[0][1].keys() == {"text", "prompt", "completion", "chosen", "rejected"}
 
 
 def test_flat_groups_get_no_backward_pass_but_count_in_the_mean(fresh):
     run, state = setup(job("grpo", fresh), "--beta 0")
-    run = replace(run, rewards={"r": lambda *_: [0.7] * 8 + [1, 0, None, 0] + [None] * 4})
+    run = with_world(run, rewards={"r": lambda *_: [0.7] * 8 + [1, 0, None, 0] + [None] * 4})
     batches = prepare(run, state)[0]
     assert run.reference is None and sorted(int(b.sample.max()) + 1 for b in batches if b.backward) == [4]
     assert_close(gradient(run, state, batches), gradient(run, state, [replace(b, backward=True) for b in batches]))
@@ -60,7 +62,7 @@ def test_flat_groups_get_no_backward_pass_but_count_in_the_mean(fresh):
 def test_ppo_advantages_equal_a_plain_loop(fresh):
     run, state = setup(job("ppo", fresh), "--minibatches 1 --micro-tokens 60")
     nudge_(state.params)
-    run = replace(run, rewards={"r": lambda *_: [None, *np.linspace(-1, 2, 15)]})
+    run = with_world(run, rewards={"r": lambda *_: [None, *np.linspace(-1, 2, 15)]})
     ours, raw = [], []
     for batch in prepare(run, state)[0]:
         for sample in batch.sample.unique():
@@ -83,6 +85,7 @@ def test_ppos_early_stop_really_stops(fresh):
     assert fit(job("ppo", fresh), "--steps 1")[0]["updates"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algo, flags",
     [("grpo", ""), ("grpo", "--loss cispo --passes 2"), ("grpo", "--lora-rank 8 --lr 1e-2"), ("ppo", "")]

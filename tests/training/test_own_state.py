@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import namedtuple
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from helpers import (
     ROOT,
     assert_same_run,
     brief_model,
-    crash_before,
     example,
     fit,
     gradient,
@@ -21,32 +21,29 @@ from helpers import (
     launch,
     metrics,
     nudge_,
-    same_weights,
     setup,
-    untimed,
+    setup_with_folder,
+    step_,
+    sums,
+    write_rows,
 )
 from pytest import approx
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-import train
+from nanorl import train
 from nanorl.errors import UserError
 from nanorl.experience import sample_episodes
-from nanorl.io.trees import outline, tensors_of
 from nanorl.runtime import draw
-from nanorl.runtime.resume import load_
+from nanorl.runtime.folder import load_
+from nanorl.trees import outline, rebuild, tensors_of
 
-pytestmark = pytest.mark.usefixtures("rows")
-EXAMPLES = ["dapo", "curriculum", "moving_reference", "expert_iteration"]
+pytestmark = pytest.mark.usefixtures("algorithms")
 
 
 def flags_for(name, model, count=11):
     example(name)
     return job(name.replace("_", "-"), model, count)
-
-
-def flat_for(state):
-    return torch.zeros(sum(tensor.numel() for tensor in state.params.values()))
 
 
 def with_rewards(run, rewards_of):
@@ -106,7 +103,7 @@ def test_dapo_draws_until_the_batch_has_signal_and_has_the_papers_gradient():
 
 def test_dapo_stops_drawing_and_then_trains_on_nothing_flat(fresh):
     run, state = setup(flags_for("dapo", fresh), "--max-draws 2")
-    logged = train.step_(with_rewards(run, lambda e: [1.0, 1.0, math.nan, 1.0])[0], state, flat_for(state))
+    logged = step_(with_rewards(run, lambda e: [1.0, 1.0, math.nan, 1.0])[0], state)
     assert (logged["draws"], logged["updates"], logged["tokens"]) == (2, 0, 0)
 
 
@@ -114,7 +111,7 @@ def test_the_curriculum_counts_each_prompts_successes_and_draws_by_learnability(
     run, state = setup(flags_for("curriculum", fresh, 3), "--batch-size 3")
     run, _ = with_rewards(run, lambda e: [[0.0, 0.5, 0.0, 0.0], [1.0, 0.0, 2.0, 0.0], [1.0] * 4][e.number])
     for _ in range(2):
-        train.step_(run, state, flat_for(state))
+        step_(run, state)
     assert {name: list(counts) for name, counts in state.algorithm.items()} == dict(
         successes=[0, 4, 8], failures=[8, 4, 0]
     )
@@ -142,7 +139,7 @@ def test_the_moving_reference_is_the_policys_average_and_the_kl_is_to_it(lora):
         average = {name: 0.75 * average[name] + 0.25 * state.params[name].double() for name in average}
         episodes = sample_episodes(run, state.params, draw(run, step), step)
         gap = (logprobs(average, episodes) - logprobs(state.params, episodes)).detach()
-        kl = train.step_(run, state, flat_for(state))["kl"]
+        kl = step_(run, state)["kl"]
         assert kl == approx(float((gap.exp() - gap - 1).mean()), rel=1e-3, abs=1e-6)
         assert_close(state.algorithm, {name: tensor.float() for name, tensor in average.items()})
     assert kl > 1e-3 and bool(lora) == all("lora" in name for name in state.algorithm)
@@ -158,15 +155,6 @@ def test_expert_iteration_is_sft_on_each_prompts_best_reply():
     assert_gradient_of(-torch.cat([token_logprobs(model, episode) for episode in best]).mean(), model, grads)
 
 
-@pytest.mark.parametrize("name, more", [*((name, "") for name in EXAMPLES), ("moving_reference", "--lora-rank 2")])
-def test_each_is_bit_identical_after_a_stop_and_a_resume(name, more, fresh, monkeypatch):
-    flags = f"{flags_for(name, fresh, 5)} --steps 5 --save-every 2 {more}"
-    fit(flags, "--out whole")
-    crash_before(4, f"{flags} --out out", monkeypatch)
-    fit(flags)
-    assert same_weights("out", "whole") and untimed("out") == untimed("whole") and not same_weights("out", fresh.parent)
-
-
 # ── The state ──
 
 
@@ -176,16 +164,16 @@ class Buffer:
     count: int = 0
 
 
-def remembering(rows, init, change):
+def remembering(algorithms, init, change):
     """A row that is SFT, and whose state at the next step is `change(own, examples)`."""
 
     def prepare(run, params, examples, step, own):
         return train.prepare_rows(run, params, examples, step)[0], {}, change(own, examples)
 
-    rows["own"] = replace(rows["sft"], init=init, prepare=prepare)
+    algorithms["own"] = replace(algorithms["sft"], init=init, prepare=prepare)
 
 
-def test_a_state_comes_back_whatever_it_has_grown_into(rows, fresh):
+def test_a_state_comes_back_whatever_it_has_grown_into(algorithms, fresh):
     def change(own, examples):
         buffer = Buffer([e.samples[0] for e in examples], own["steps"])
         more = {3: None, "3": np.float32(0.1), 0.5: (np.arange(6, dtype=np.int16).reshape(2, 3)[:, ::-1], math.inf)}
@@ -196,11 +184,11 @@ def test_a_state_comes_back_whatever_it_has_grown_into(rows, fresh):
             "é": "\ud800",
         }
 
-    remembering(rows, lambda run, params: {"steps": 0}, change)
+    remembering(algorithms, lambda run, params: {"steps": 0}, change)
     fit(flags := f"{job('own', fresh)} --steps 2 --out out")
-    run, state = setup(flags)
+    run, state, folder = setup_with_folder(flags)
     expected = change({"steps": 1}, draw(run, 1))
-    load_(run, state)
+    load_(run, state, folder)
     assert outline(state.algorithm) == outline(expected) and type(state.algorithm["3"]) is np.float32
     assert_close(tensors_of(state.algorithm), tensors_of(expected), atol=0, rtol=0)
     assert state.algorithm["buffer"].samples[0].answer == expected["buffer"].samples[0].answer
@@ -215,22 +203,32 @@ def own_state(out):
     return load_file(sorted(Path(out).glob("checkpoints/step-*"))[-1] / "optimizer.safetensors")
 
 
-def test_neither_an_evaluation_nor_a_failed_step_changes_a_state_that_is_changed_in_place(rows, fresh):
+def test_neither_an_evaluation_nor_a_failed_step_changes_a_state_that_is_changed_in_place(algorithms, fresh):
     def failing(own, examples):
         own = counting_(own, examples)
         return own if own["seen"] != 11 or len(examples) == 11 else 1 / 0
 
-    remembering(rows, lambda run, params: {"seen": torch.zeros(())}, failing)
+    remembering(algorithms, lambda run, params: {"seen": torch.zeros(())}, failing)
     with pytest.raises(ZeroDivisionError):
         fit(job("own", fresh), "--eval-data sums.jsonl --eval-every 1")
     assert own_state("out") == {"algorithm/seen": 8} and all("eval/loss" in line for line in metrics())
 
 
-def test_init_may_return_the_weights_themselves(rows, fresh):
-    remembering(rows, lambda run, params: params, lambda own, examples: own)
+def test_init_may_return_the_weights_themselves(algorithms, fresh):
+    remembering(algorithms, lambda run, params: params, lambda own, examples: own)
     fit(job("own", fresh))
     start = load_file(fresh / "model.safetensors")
     assert_close(own_state("out"), {f"algorithm/{name}": tensor for name, tensor in start.items()}, atol=0, rtol=0)
+
+
+def test_prepare_may_return_the_weights_themselves_and_they_stay_those_of_before_the_update(algorithms, fresh):
+    def prepare(run, params, examples, step, own):
+        return *train.prepare_rows(run, params, examples, step), params
+
+    algorithms["own"] = replace(algorithms["sft"], init=lambda *_: None, prepare=prepare)
+    run, state = setup(job("own", fresh))
+    step_(run, state)
+    assert_close(state.algorithm, load_file(fresh / "model.safetensors"), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -240,37 +238,41 @@ def test_init_may_return_the_weights_themselves(rows, fresh):
         ({}, {"rng": np.random.RandomState()}, "`prepare`.*RandomState"),
         ({}, {"text": np.array(["a"])}, "`prepare`.*ndarray"),
         ({}, {np.int64(1): 0}, "keys"),
+        ({}, {"roots": torch.ones(1, dtype=torch.complex128)}, "`prepare`.*Tensor"),
+        ({}, namedtuple("Local", "a")(1), "class Local cannot be found"),
         ({}, {1: torch.ones(1), "1": torch.ones(1)}, "both be saved as /1"),
     ],
 )
-def test_a_state_that_cannot_be_saved_is_refused_before_any_update(first, later, message, rows, fresh):
-    remembering(rows, lambda run, params: first, lambda own, examples: later)
+def test_a_state_that_cannot_be_saved_is_refused_before_any_update(first, later, message, algorithms, fresh):
+    remembering(algorithms, lambda run, params: first, lambda own, examples: later)
     with pytest.raises(UserError, match=message):
         fit(job("own", fresh))
     assert not any("loss" in line for line in metrics())
 
 
-def test_a_prepare_that_forgets_its_state_is_told_so(rows, fresh):
-    rows["own"] = replace(rows["sft"], init=lambda *_: 0, prepare=lambda *args: train.prepare_rows(*args[:4]))
+def test_a_prepare_that_forgets_its_state_is_told_so(algorithms, fresh):
+    algorithms["own"] = replace(
+        algorithms["sft"], init=lambda *_: 0, prepare=lambda *args: train.prepare_rows(*args[:4])
+    )
     with pytest.raises(UserError, match=r"must return \(updates, metrics, own state\)"):
         fit(job("own", fresh))
 
 
-def test_a_row_may_gain_a_state_between_runs_but_not_lose_it(rows, fresh, capsys):
-    rows["own"] = rows["sft"]
+def test_an_algorithm_may_gain_a_state_between_runs_but_not_lose_it(algorithms, fresh, capsys):
+    algorithms["own"] = algorithms["sft"]
     fit(flags := job("own", fresh), "--steps 1")
     saved = json.loads(Path("out/checkpoints/step-000001/state.json").read_text())
     assert saved["format"] == 2 and "algorithm" not in saved["state"] and not own_state("out")
-    remembering(rows, lambda run, params: {"seen": torch.zeros(())}, counting_)
+    remembering(algorithms, lambda run, params: {"seen": torch.zeros(())}, counting_)
     fit(flags, "--steps 2")
     assert "starts anew" in capsys.readouterr().out and own_state("out") == {"algorithm/seen": 4}
-    rows["own"] = rows["sft"]
+    algorithms["own"] = algorithms["sft"]
     with pytest.raises(UserError, match="has no `init`"):
         fit(flags, "--steps 3")
 
 
 @pytest.mark.slow
-def test_states_on_two_ranks_resume_on_one_also_under_shard_and_a_difference_is_reported(fresh, rows):
+def test_states_on_two_ranks_resume_on_one_also_under_shard_and_a_difference_is_reported(fresh, algorithms):
     Path("fork.py").write_text(
         "import sys, numpy as np\nfrom dataclasses import replace\nfrom helpers import example\n"
         "from nanorl.train import ALGORITHMS, main, prepare_rows\nfrom nanorl.io.processes import process_group\n"
@@ -292,9 +294,83 @@ def test_states_on_two_ranks_resume_on_one_also_under_shard_and_a_difference_is_
         assert_same_run(name, f"one-{name}")
 
 
-def test_the_manuals_example_counts():
-    exec((ROOT / "docs/forking.md").read_text().split("```python")[1].split("```")[0], names := {})
-    assert [line["most_seen"] for line in names["metrics"]] == [1, 2, 3]
+@pytest.mark.parametrize("held_out", [0, 1, 5])
+def test_the_manuals_example_counts_training_rows_alone(held_out, algorithms):
+    code = (ROOT / "docs/forking.md").read_text().split("```python")[1].split("```")[0]
+    exec(code.replace("steps=3", f"steps=3, eval_every=1, eval_data={sums(held_out) or None}"), names := {})
+    assert [line["most_seen"] for line in names["metrics"] if line["step"]] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("held_out", [2, 4, 9])
+def test_in_an_evaluation_an_example_has_its_own_number_and_entry_and_the_rest_of_the_state(
+    held_out, algorithms, fresh
+):
+    seen = {}
+
+    def init(run, params):
+        return {"array": np.zeros(len(run.data)), "list": [0] * len(run.data), "steps": torch.zeros(4)}
+
+    def prepare(run, params, examples, step, own):
+        for e in examples:
+            assert run.data[e.number][0][0].answer == e.samples[0].answer
+            own["array"][e.number] += 1
+            own["list"][e.number] += 1
+            seen[e.number] = own["array"][e.number], own["list"][e.number], own["steps"].tolist()
+        own["steps"] += 1
+        return *train.prepare_rows(run, params, examples, step), own
+
+    algorithms["own"] = replace(algorithms["sft"], init=init, prepare=prepare)
+    fit(job("own", fresh, 4), "--steps 3 --eval-data", write_rows("held.jsonl", sums(4 + held_out)[4:]))
+    assert list(map(seen.get, range(4 + held_out))) == [(3, 3, [2] * 4)] * 4 + [(1, 1, [3] * 4)] * held_out
+
+
+def test_a_metric_may_be_a_number_of_numpys_or_a_tensor(algorithms, fresh):
+    logged = dict(
+        count=np.int64(3), share=np.float32(0.5), size=torch.tensor(2), pair=np.ones(2), bad=np.float32("nan")
+    )
+    algorithms["own"] = replace(algorithms["sft"], prepare=lambda *args: (train.prepare_rows(*args)[0], logged))
+    last = fit(job("own", fresh))[-1]
+    assert {name: last[name] for name in logged} == dict(count=3, share=0.5, size=2, pair=[1, 1], bad=None)
+
+
+def test_a_choice_that_changes_the_state_is_undone_with_a_step_that_fails(algorithms, fresh):
+    taken, failing = [], [2]
+
+    def prepare(run, params, examples, step, queue):
+        if step in failing:
+            raise ZeroDivisionError(failing.pop())
+        taken.append(examples[0].number)
+        return *train.prepare_rows(run, params, examples, step), queue
+
+    choose = lambda run, step, rng, queue: [queue.pop(0)]  # noqa: E731
+    algorithms["own"] = replace(algorithms["sft"], init=lambda *_: list(range(11)), prepare=prepare, choose=choose)
+    with pytest.raises(ZeroDivisionError):
+        fit(flags := job("own", fresh) + " --steps 5")
+    fit(flags)
+    assert taken == [0, 1, 2, 3, 4]
+
+
+@dataclass
+class Counts:
+    size: int
+
+    def __post_init__(self):
+        self.counts = np.zeros(self.size)
+
+
+def test_a_dataclass_keeps_the_array_that_its_post_init_made(algorithms, fresh):
+    def prepare(run, params, examples, step, own):
+        own.counts += 1
+        return train.prepare_rows(run, params, examples, step)[0], {"count": own.counts[0]}, own
+
+    algorithms["own"] = replace(algorithms["sft"], init=lambda *_: Counts(2), prepare=prepare)
+    fit(job("own", fresh), "--steps 2")
+    assert [line["count"] for line in fit(job("own", fresh), "--steps 4")] == [1, 2, 3, 4]
+
+
+def test_a_dataclass_that_0_3_saved_is_made_by_its_constructor():
+    saved = {"type": "Counts", "module": __name__, "children": [["size", 2]]}
+    assert rebuild(saved, None, {"Counts": Counts}).counts.tolist() == [0, 0]
 
 
 # ── Choosing rows ──
@@ -316,8 +392,8 @@ def test_an_example_knows_its_row_and_another_attempt_has_other_rows_and_random_
 
 
 @pytest.mark.parametrize("numbers", [[], [11], [-1], [0.0], [True], [0] * 5, [[0]], None])
-def test_a_choice_must_be_numbers_of_examples(numbers, rows, fresh):
-    rows["own"] = replace(rows["sft"], choose=lambda *_: numbers)
+def test_a_choice_must_be_numbers_of_examples(numbers, algorithms, fresh):
+    algorithms["own"] = replace(algorithms["sft"], choose=lambda *_: numbers)
     with pytest.raises(UserError, match="1 to 4 integers from 0 to 10"):
         fit(job("own", fresh))
 

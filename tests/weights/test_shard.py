@@ -23,7 +23,7 @@ from helpers import (
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-import train
+from nanorl import train
 from nanorl.weights.hf import open_model, read_weights
 
 
@@ -80,7 +80,7 @@ def test_three_ranks_with_adapters_experts_other_types_and_other_optimisers(fres
 
 
 @pytest.mark.slow
-def test_a_checkpoint_resumes_with_or_without_it_on_any_number_of_ranks(fresh):
+def test_a_checkpoint_resumes_with_or_without_shard_on_any_number_of_ranks(fresh):
     flags = {algo: f"{job(algo, fresh)} --steps 4 --save-every 2 --lr 1e-4" for algo in ("ppo", "muon", "factored")}
     flags["ppo"] += " --passes 1 --minibatches 1"
     with_and_without(flags, 2)

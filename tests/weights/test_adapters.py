@@ -1,4 +1,4 @@
-"""Any model at hand: commits of the Hub, runs, checkpoints and adapters. And LoRA on base models."""
+"""LoRA adapters, to and from peft, and on base models."""
 
 import json
 import shutil
@@ -9,78 +9,24 @@ import peft
 import pytest
 import torch
 import transformers
-from chats import chat
-from fake_hub import serving
-from helpers import fit, gradient, hf_model, job, nudge_, prepare, same_weights, setup, weights, write_rows
-from huggingface_hub import hf_hub_download, snapshot_download
+from families import family_model, reopened
+from helpers import fit, gradient, hf_model, job, nudge_, prepare, same_weights, setup, stop_after, weights
 from models import IDS, edit_config, our_logits, their_logits
 from torch.testing import assert_close
 
 import nanorl.runtime as runtime
+from nanorl import generate
 from nanorl.config import Config
+from nanorl.envs.servers import merged_policy
 from nanorl.errors import UserError
 from nanorl.lora import TOKEN_ROWS
 from nanorl.optim import ADAMW, new_state, update_
-from nanorl.runtime.run import merged_policy
-from nanorl.text.chat import scored_sample
 from nanorl.weights.hf import open_model, read_weights
 
 CHAT_IDS = [1, 2, 259, 260, *IDS[:40]]
+
+
 close = partial(assert_close, atol=1e-4, rtol=0)
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with serving() as hub:
-        for download in (snapshot_download, hf_hub_download):
-            local = partial(download, endpoint=hub.url, cache_dir="hf")
-            monkeypatch.setattr(f"nanorl.weights.hf.{download.__name__}", local)
-        yield hub
-
-
-def test_a_name_is_the_commit_that_its_files_come_from_though_a_mirror_lists_a_newer(hub, fresh):
-    commit = hub.push("us/model", fresh)
-    hub.listed = "f" * 40
-    assert open_model("us/model").origin == f"us/model@{commit}"
-
-
-def stop_after(step, monkeypatch, *flags):
-    """A run that has saved `step`, and then dies."""
-    real = runtime.save
-
-    def save(run, state):
-        real(run, state)
-        if state.step == step:
-            raise SystemExit
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(runtime, "save", save)
-        fit(*flags, "--save-every 1")
-
-
-def test_a_run_keeps_its_commits_through_training_a_resume_and_the_export(hub, monkeypatch):
-    first = hub.push("us/model", hf_model("first", "llama")[1])
-    hub.push("us/judge", hf_model("judge", "llama", "SequenceClassification", num_labels=1)[1])
-    flags = job("grpo", "us/model"), "--lora-rank 2 --reward us/judge"
-    fit(*flags, "--out whole")
-    stop_after(1, monkeypatch, *flags)
-    hub.push("us/model", hf_model("second", "qwen3")[1])
-    hub.push("us/judge", hf_model("judge", "qwen3", "SequenceClassification", num_labels=1)[1])
-    close(our_logits("us/model", IDS), their_logits("second", IDS))
-    close(our_logits(f"us/model@{first}", IDS), their_logits("first", IDS))
-    fit(*flags)
-    assert same_weights("out", "whole")
-    config = peft.PeftConfig.from_pretrained("out/adapter")
-    assert (config.base_model_name_or_path, config.revision) == ("us/model", first)
-    for part in ("adapter", "checkpoints/step-000003"):
-        close(our_logits(f"out/{part}", IDS), their_logits("out/model", IDS))
-
-
-def test_revisions_serve_the_teacher_and_the_tokenizer_too(hub):
-    hub.push("us/model", hf_model("model", "llama")[1], "v2")
-    assert "kd" in fit(job("sft", "tiny"), "--algo distill --teacher us/model@v2 --tokenizer us/model@v2")[0]
-    with pytest.raises(UserError, match="us/model@v3 is not a folder"):
-        open_model("us/model@v3")
 
 
 def test_a_base_that_changes_during_a_run_is_not_merged_into_the_export(monkeypatch):
@@ -91,33 +37,6 @@ def test_a_base_that_changes_during_a_run_is_not_merged_into_the_export(monkeypa
     assert same_weights("out", "whole")
     with pytest.raises(UserError, match="adapts model, which has changed"):
         read_weights(open_model("out/checkpoints/step-000003"))
-
-
-@pytest.mark.parametrize(
-    "algo, flags",
-    [
-        ("sft", ""),
-        ("ppo", ""),
-        ("sft", "--lora-rank 2"),
-        ("ppo", "--lora-rank 2"),
-        ("reward", ""),
-        ("reward", "--lora-rank 2"),
-    ],
-)
-@pytest.mark.parametrize("start", ["tiny", "base"])
-def test_a_stopped_run_gives_the_weights_that_it_would_export(algo, flags, start, monkeypatch):
-    hf_model("base", "llama", eos_token_id=0)
-    flags = job(algo, start), flags, "--lr-floor 1 --seed 3"
-    fit(*flags, "--steps 2 --out whole")
-    fit(*flags, "--steps 1")
-    stop_after(2, monkeypatch, *flags, "--steps 3")  # its export is now older than its checkpoint
-    expected, out = weights("whole"), Path("out").absolute()
-    Path("elsewhere").mkdir()
-    monkeypatch.chdir("elsewhere")
-    assert_close(read_weights(open_model(str(out))), expected)
-    shutil.rmtree(out / "model")
-    for name in (out, out / "checkpoints/step-000002"):
-        assert_close(read_weights(open_model(str(name))), expected)
 
 
 @pytest.mark.parametrize("start", ["tiny", "parent", "parent/checkpoints/step-000003", "parent/adapter"])
@@ -200,7 +119,7 @@ def test_the_sampler_and_a_server_get_the_markers_rows_in_bf16():
     run, state = setup(*flags)
     nudge_(state.params, 0.3)
     assert gradient(run, state)[0]["rollout_gap"] < 0.05
-    pushed, rows = merged_policy(run, state.params).params, state.params["lm_head" + TOKEN_ROWS]
+    pushed, rows = merged_policy(run, state.params), state.params["lm_head" + TOKEN_ROWS]
     assert pushed.keys() == run.base.keys()
     assert_close(pushed["lm_head.weight"][list(run.token_ids)].float(), rows, atol=0, rtol=1e-2)
 
@@ -209,37 +128,6 @@ def test_only_chats_on_a_model_that_has_seen_none_train_markers(fresh):
     fit(job("pretrain", "tiny"), "--out pretrained")
     runs = [("sft", "pretrained"), ("grpo", "pretrained"), ("pretrain", "pretrained"), ("sft", fresh)]
     assert [bool(setup(job(*run), "--lora-rank 2")[0].token_ids) for run in runs] == [True, True, False, False]
-
-
-def test_a_reward_model_that_pads_with_its_end_of_turn_scores_a_batch():
-    _, folder = hf_model("model", "llama", pad_token_id=None)
-    (folder / "tokenizer_config.json").write_text(json.dumps(dict(eos_token="<|im_end|>", pad_token="<|im_end|>")))
-    turns = "{% for m in messages %}{{ m.role + m.content }}<|im_end|>{% endfor %}"
-    (folder / "chat_template.jinja").write_text(turns + "{{ 'assistant' if add_generation_prompt }}")
-    chats, flags = [chat("1+1", "2"), chat("1+1", "no, 3")], job("reward", folder)
-    write_rows("sums.jsonl", [dict(zip(["chosen", "rejected"], chats))])
-    fit(flags, "--lr 1e-2")
-    tokenizer = transformers.AutoTokenizer.from_pretrained("out/model")
-    batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")
-    chosen, rejected = transformers.AutoModelForSequenceClassification.from_pretrained("out/model")(**batch).logits
-    loss = fit(
-        job("reward", "out"),
-        "--steps 0 --out again --eval-data",
-        write_rows("a.jsonl", [dict(zip(["chosen", "rejected"], chats))]),
-    )[0]["eval/loss"]
-    assert loss == pytest.approx(-torch.nn.functional.logsigmoid(chosen - rejected).item(), abs=1e-5)
-    assert scored_sample(open_model("out").tokenizer, chats[0]).ids[-2] == 2
-
-
-def test_an_export_spells_rope_for_transformers_4_too():
-    rope = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
-    rope |= dict(original_max_position_embeddings=256)
-    model, folder = hf_model("model", "llama", rope_parameters=rope | dict(rope_theta=5e5))
-    fit(job("sft", folder), "--steps 0")
-    config = json.loads(Path("out/model/config.json").read_text())
-    assert (config["rope_theta"], config["rope_scaling"]) == (5e5, rope)
-    edit_config("out/model", rope_parameters=None)
-    close(their_logits("out/model", IDS), their_logits(model, IDS))
 
 
 def as_the_first_release_wrote(out):
@@ -258,3 +146,117 @@ def test_a_first_release_adapter_on_a_base_model_resumes_as_it_was(monkeypatch, 
     as_the_first_release_wrote("out")
     fit(*flags)
     assert same_weights("out", "whole") and "hardly learn to stop" in capsys.readouterr().out
+
+
+def peft_adapter(model, folder="adapter", **options):
+    """Saves a LoRA adapter that changes `model`, and returns the adapted model."""
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, task_type="CAUSAL_LM", **options)).eval()
+    nudge_({name: tensor.data for name, tensor in adapted.named_parameters() if tensor.requires_grad}, 0.05)
+    adapted.save_pretrained(folder)
+    return adapted
+
+
+def base_model(family, tied):
+    folder = (
+        hf_model("model", family, tie_word_embeddings=tied)
+        if family == "qwen2"
+        else family_model(family, tie_word_embeddings=tied)
+    )[1]
+    return reopened(folder)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3", "gpt2"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(target_modules=["lm_head"], trainable_token_indices=[2, 1]),
+        dict(target_modules="all-linear", trainable_token_indices=[2, 1]),
+        dict(target_modules=["embed_tokens", "wte"]),
+        dict(target_modules=["lm_head"], modules_to_save=["mlp"]),
+    ],
+    ids=str,
+)
+def test_an_adapter_on_a_tied_base_gives_pefts_logits(family, options):
+    expected = their_logits(peft_adapter(base_model(family, True), **options), ids := [1, 2, *IDS[:20]])
+    close(our_logits("adapter", ids), expected)
+    fit(job("sft", "adapter"), "--steps 0")
+    close(their_logits(reopened("out/model"), ids), expected)
+
+
+@pytest.mark.parametrize("family, tied", [("qwen2", True), ("qwen2", False), ("gemma3", True), ("gpt2", True)])
+@pytest.mark.parametrize("options", [{}, dict(trainable_token_indices=[261])], ids=str)
+def test_an_adapter_that_added_a_token_gives_pefts_logits(family, tied, options):
+    model = base_model(family, tied)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    tokenizer.add_tokens(["<new>"])
+    model.resize_token_embeddings(280)
+    adapted = peft_adapter(model, target_modules="all-linear", **options)
+    adapted.save_pretrained("adapter", save_embedding_layers=True)
+    tokenizer.save_pretrained("adapter")
+    ids = open_model("adapter").tokenizer.backend.encode("a <new> token").ids
+    assert 261 in ids
+    close(our_logits("adapter", ids), their_logits(adapted, ids))
+    fit(job("sft", "adapter"), "--steps 0")
+    close(their_logits(reopened("out/model"), ids), their_logits(adapted, ids))
+
+
+def test_an_adapter_for_the_text_model_alone_applies_to_the_whole():
+    family_model("qwen3.5-vision")
+    adapted = peft_adapter(transformers.AutoModelForCausalLM.from_pretrained("model"), target_modules="all-linear")
+    close(our_logits("adapter", IDS[:20]), their_logits(adapted, IDS[:20]))
+
+
+def test_a_qlora_adapter_opens_on_the_base_that_the_user_gives(capsys):
+    expected = their_logits(peft_adapter(base_model("qwen2", False)), IDS)
+    shutil.copytree("model", "full")
+    edit_config("model", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    with pytest.raises(UserError, match="quantized weights.*--base"):
+        fit(job("sft", "adapter"))
+    fit(job("sft", "adapter"), "--base full --lr 0 --lora-rank 2")
+    for part in ("model", "checkpoints/step-000003"):
+        close(our_logits(f"out/{part}", IDS), expected)
+    generate.main("--model adapter --base full --prompt hi --max-new-tokens 1".split())
+    for model in ("full", "tiny"):
+        with pytest.raises(UserError, match="--base is for an adapter"):
+            fit(job("sft", model), "--base full --out other")
+
+
+@pytest.mark.parametrize("targets", ["gate_proj", "up_proj q_proj", "gate_proj up_proj", "down_proj"])
+@pytest.mark.parametrize("dense", [[], [0]])
+def test_peft_opens_an_adapter_on_some_of_the_experts_projections(targets, dense):
+    model, folder = hf_model("model", "qwen3_moe", mlp_only_layers=dense)
+    before = their_logits(model, IDS)
+    fit(job("sft", folder), f"--lora-rank 2 --lr 1e-2 --lora-targets {targets}")
+    adapted = their_logits(peft.PeftModel.from_pretrained(model, "out/adapter"), IDS)
+    close(adapted, their_logits("out/model", IDS))
+    close(adapted, our_logits("out/adapter", IDS))
+    assert (adapted - before).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2", "phi2"])
+def test_lora_on_a_base_model_says_to_serve_the_merged_model(family, capsys):
+    folder = (hf_model("model", family, eos_token_id=0) if family == "llama" else family_model(family, eos_token_id=0))[
+        1
+    ]
+    fit(job("sft", folder), "--lora-rank 2 --lr 1e-2")
+    assert "To serve it, use out/model" in "".join(capsys.readouterr().out.splitlines()[-4:])
+    ids = [1, 2, *IDS[:20]]
+    close(
+        their_logits(peft.AutoPeftModelForCausalLM.from_pretrained("out/adapter"), ids), their_logits("out/model", ids)
+    )
+    close(our_logits("out/adapter", ids), their_logits("out/model", ids))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_peft_loads_the_adapter_and_agrees_with_the_merged_model(family):
+    model, folder = hf_model("model", family)
+    before = their_logits(model, IDS)
+    fit(job("sft", folder), "--steps 3 --lora-rank 4 --lr 1e-2")
+    adapted = their_logits(peft.PeftModel.from_pretrained(model, "out/adapter"), IDS)
+    assert_close(our_logits("out", IDS), adapted, atol=1e-4, rtol=0)
+    assert not torch.allclose(adapted, before, atol=1e-2)
+
+
+def test_a_lora_target_that_matches_nothing(fresh):
+    with pytest.raises(UserError, match="c_attn"):
+        setup(job("sft", fresh), "--lora-rank 2 --lora-targets q_proj c_attn")

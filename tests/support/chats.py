@@ -1,15 +1,21 @@
 """What the tests of text share: chats, real chat templates, and encoding a file."""
 
+import csv
+import gzip
+import json
 import re
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import trl
 
 from nanorl.config import Config
-from nanorl.text.data import open_dataset, take
-from nanorl.text.encoders import encode_chat
+from nanorl.step import take
+from nanorl.text.dataset import open_dataset
+from nanorl.text.encoders import Reading, encode_chat
 from nanorl.text.tokenizer import decode, train_tokenizer, with_template
 
 
@@ -50,5 +56,19 @@ BYTES = train_tokenizer()
 
 def load(*paths, encode=encode_chat, tokenizer=BYTES, **flags):
     cfg = Config(cache_dir="cache", **flags)
-    data = open_dataset([str(path) for path in paths], encode, tokenizer, cfg, cfg.tokenize_fn)
+    data = open_dataset([str(path) for path in paths], Reading(encode, tokenizer, cfg))
     return [(s.ids.tolist(), s.labels.tolist()) for e in take(data, np.arange(len(data.lengths))) for s in e.samples]
+
+
+def save(name, rows):
+    if name.endswith(".parquet"):
+        pq.write_table(pa.Table.from_pylist(rows), name)
+        return name
+    with (gzip.open if name.endswith(".gz") else open)(name, "wt", newline="", encoding="utf-8") as file:
+        if "sv" in name:
+            writer = csv.DictWriter(file, list(rows[0]), delimiter="\t" if "tsv" in name else ",")
+            writer.writeheader()
+            writer.writerows(rows)
+        else:
+            file.write(json.dumps(rows) if name.endswith(".json") else "\n".join(map(json.dumps, rows)))
+    return name

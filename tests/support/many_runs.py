@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from helpers import example
+from kinds import BUILT_IN, KINDS, table_for
 from safetensors.torch import save_file
 
 import nanorl.runtime as runtime
-import train
+from nanorl import train
 from nanorl.distributed import rank
 from nanorl.io.processes import process_group
-from nanorl.optim import Optimizer
-from nanorl.weights.sharding import working_copy_
+from nanorl.optim import Optimizer, working_copy_
 
 
-def save(run, state, real=runtime.save):
-    real(run, state)
-    save_file(working_copy_(run, state.params), f"{run.cfg.out}/rank-{rank()}.safetensors")
+def save(run, state, folder, real=runtime.save):
+    real(run, state, folder)
+    save_file(working_copy_(state), f"{run.cfg.out}/rank-{rank()}.safetensors")
 
 
 def factored_update_(params, grads, state, rates, count, cfg):
@@ -34,11 +34,12 @@ def factored_update_(params, grads, state, rates, count, cfg):
 
 if __name__ == "__main__":
     runtime.save = save
-    muon = example("muon")
-    train.ALGORITHMS["muon"] = replace(train.ALGORITHMS["sft"], optimizer=Optimizer(muon.init, muon.update_))
-    train.ALGORITHMS["factored"] = replace(train.ALGORITHMS["sft"], optimizer=Optimizer(lambda _: {}, factored_update_))
+    muon, factored = example("muon"), Optimizer(lambda _: {}, factored_update_)
+    optimizers = {"muon": Optimizer(muon.init, muon.update_), "factored": factored}
     with process_group():
         for args in json.loads(Path(sys.argv[1]).read_text()):
+            table_for(args.pop(0) if args[0] in KINDS else "sft", train.ALGORITHMS)
+            train.ALGORITHMS |= {name: replace(BUILT_IN["sft"], optimizer=own) for name, own in optimizers.items()}
             train.main(args)
     threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
     assert not [name for name in threads if "gloo" in name], "a gloo thread that outlives its group can abort the exit"

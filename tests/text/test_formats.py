@@ -1,12 +1,12 @@
-"""The same rows give the same tokens in any container, and no file can fill the memory."""
+"""The same rows give the same tokens in any format, as people save it, and no file can fill the memory."""
 
 import csv
 import datetime
+import decimal
 import gzip
 import json
 import os
 import random
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -17,16 +17,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from chats import chat, load, tokenizer_for, trained
-from helpers import PATHS, configure, metrics, setup, write_rows
-from helpers import fit as command
+from chats import chat, load, save
+from fake_hub import serving
+from helpers import PATHS, ROOT, configure, write_rows
 
+from nanorl import train
 from nanorl.errors import UserError
-from nanorl.text.encoders import encode_chat, encode_pair
+from nanorl.text.encoders import encode_text
 from nanorl.text.formats import contents_digest, read_rows
 from nanorl.text.rows import MAX_DEPTH, MAX_ROW
-from nanorl.text.tokenizer import decode
-from nanorl.train import fit
 
 PIECES = [*"ab é猫,;|\t\n\"'\\", "  ", '""', ", ", "NA", "007", "2.50", "2020-01-02", r"\frac{1}{2}", "null", "{", "["]
 QA = [{"question": f"{n} + 1, please?", "answer": f"{n + 1}; done"} for n in range(12)]
@@ -131,12 +130,6 @@ def test_a_table_inside_a_value_is_not_taken_for_the_header():
     assert rows_of("a.csv") == rows
 
 
-def test_keys_in_another_case_train_unless_the_row_has_its_prompt_already():
-    row = {"instruction": "Q", "input": "I", "output": "A", "system": "S"}
-    assert load(write_rows("a.jsonl", [{k.title(): v for k, v in row.items()}])) == load(write_rows("b.jsonl", [row]))
-    assert load(write_rows("a.jsonl", [QA[0] | {"System": "renal"}])) == load(write_rows("b.jsonl", QA[:1]))
-
-
 def test_a_tsvs_quotes_are_text_if_they_cannot_be_quoting_and_two_readings_are_named():
     def answers(*cells):
         Path("a.tsv").write_text("question\tanswer\n" + "".join(f"Q\t{cell}\n" for cell in cells))
@@ -179,64 +172,6 @@ def test_a_folders_held_out_files_never_train():
     assert (rows_of("d/"), rows_of("d:test"), rows_of("d:train[:50%]")) == (QA[:10], QA[10:], QA[:5])
 
 
-def test_many_files_stay_within_the_limit_of_open_files():
-    paths = [write_rows(f"{n}.jsonl", [row]) for n, row in enumerate(QA * 5)]
-    before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 20, before[1]))
-    try:
-        assert load(*paths) == load(write_rows("all.jsonl", QA * 5))
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, before)
-
-
-# ── Layouts ──
-
-
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3"])
-def test_an_answer_continues_the_turn_that_the_prompt_began(name):
-    tokenizer, prompt = tokenizer_for(name), chat("What colour?", "It is")
-    row = {"prompt": prompt, "chosen": " blue.", "rejected": [{"role": "assistant", "content": " green."}]}
-    pair = encode_pair(row, tokenizer, 999)[0]
-    pair += encode_chat({"prompt": prompt, "completion": " red."}, tokenizer, 999)[0]
-    for sample, colour in zip(pair, (" blue.", " green.", " red.")):
-        ((whole,),) = encode_chat({"messages": chat("What colour?", "It is" + colour)}, tokenizer, 999)
-        assert sample.ids.tolist() == whole.ids.tolist()
-        assert trained(tokenizer, sample) == [colour + decode(tokenizer, tokenizer.stops[:1])]
-
-
-def test_sharegpts_tool_calls_and_parts_with_a_value():
-    call = {"name": "f", "arguments": {"x": 1}}
-    turns = dict(human=[{"type": "text", "value": "Q"}], function_call=json.dumps(call), observation="2", gpt="A")
-    plain = [{"role": "assistant", "tool_calls": [{"function": call}]}, {"role": "tool", "content": "2"}]
-    asked, answered = chat("Q", "A")
-    rows = (
-        {"conversations": [{"from": k, "value": v} for k, v in turns.items()]},
-        {"messages": [asked, *plain, answered]},
-    )
-    ours, theirs = (load(write_rows("a.jsonl", [row]), tokenizer=tokenizer_for("qwen3")) for row in rows)
-    assert ours == theirs
-
-
-@pytest.mark.parametrize("flags", ["", "--algo grpo --reward number"])
-def test_held_out_examples_that_also_train_are_counted(fresh, flags, capsys):
-    rows = [{"question": f"{n} + 1, please?", "answer": n} for n in range(9)]
-    for repeated, said in [(rows[:5] * 10, "5 of the 5"), (rows[:5] * 9 + rows[4:], "1 of the 5"), (rows, "")]:
-        setup(flags, "--eval-share 0.1 --model", fresh, "--data", write_rows("a.jsonl", repeated))
-        out = capsys.readouterr().out
-        assert f"{said} held-out examples are also trained on" in out if said else "also trained" not in out
-
-
-def test_rewards_score_the_rows_that_sft_holds_out(fresh):
-    rows = [{"problem": f"{n}?", "answer": "" if n == 9 else n} for n in range(11)]
-    flags = "--eval-share 0.3 --reward number --columns '{question: problem}' --max-new-tokens 2 --steps 1"
-    last = command(flags, "--model", fresh, "--data", write_rows("a.jsonl", rows))[-1]
-    asked = [line["prompt"].split("?")[0].split()[-1] for line in metrics(name="eval_samples.jsonl") if line["step"]]
-    assert asked == ["7", "8", "10"] and {"eval/accuracy", "eval/loss"} <= last.keys()
-
-
-# ── Python's values ──
-
-
 def test_tables_and_numpy_values_given_to_fit(fresh):
     rows = [{"question": "Q", "answer": 4, "system": "S"}, {"question": "R", "answer": 0.1, "system": None}]
     typed = [row | {"answer": kind(row["answer"])} for row, kind in zip(rows, (np.int64, np.float32))]
@@ -244,21 +179,18 @@ def test_tables_and_numpy_values_given_to_fit(fresh):
     tables = [pd.DataFrame(texts), pd.DataFrame(texts).convert_dtypes(), pa.Table.from_pylist(texts)]
     flags = dict(model=fresh, steps=1, reward=None, eval_data=None)
     losses = [
-        fit(data=data, **flags).metrics[-1]["loss"]
+        train.fit(data=data, **flags).metrics[-1]["loss"]
         for data in (rows, typed, *tables, datasets.Dataset.from_list(texts))
     ]
     assert len(set(losses)) == 1
 
 
 def test_the_text_none_is_text(fresh):
-    ours = fit(model=fresh, data=QA, steps=1, system="None", out="out").metrics[-1]
-    theirs = fit(model=fresh, data=[row | {"system": "None"} for row in QA], steps=1).metrics[-1]
+    ours = train.fit(model=fresh, data=QA, steps=1, system="None", out="out").metrics[-1]
+    theirs = train.fit(model=fresh, data=[row | {"system": "None"} for row in QA], steps=1).metrics[-1]
     assert ours["loss"] == theirs["loss"] and configure("--config out/config.yaml").system == "None"
     Path("a.yaml").write_text("system: None\nsteps: None\n")
     assert configure("--config a.yaml").system is configure("--config out/config.yaml --system None").system is None
-
-
-# ── Limits ──
 
 
 def nested(depth):
@@ -287,6 +219,7 @@ def test_an_array_may_be_longer_than_the_limit_on_a_row():
     assert rows_of("a.json") == rows
 
 
+@pytest.mark.slow
 def test_a_huge_row_is_refused_by_file_and_row_within_a_cap_on_memory():
     gigabyte = gzip.compress(b"x" * 2**20) * 2**10
     starts = {
@@ -313,3 +246,125 @@ for name in sorted(os.listdir()):
     assert [line.split(": the row is over the limit")[0] for line in done.stdout.splitlines()] == places.split("|"), (
         done
     )
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.TSV", "a.csv.gz", "a.parquet", "a.jsonl.gz", "a.json.gz", "a.txt"])
+def test_values_stay_as_written(name):
+    texts = ["007", "1e3", "NA", "null", "true", "2.50", ' a, "b"\t\n\nc ', "猫\u2028", "2024-01-02", "x" * 200_000]
+    rows = [{"question": text, "answer": text} for text in texts]
+    os.rename(save(name.lower(), rows), name)
+    assert [row for _, row, _ in read_rows(name)] == rows
+
+
+def test_arrows_other_types():
+    table = dict(a=pa.array([0.1], pa.float32()), b=[decimal.Decimal("2.50")], c=[datetime.date(2024, 1, 2)], d=[b"x"])
+    pq.write_table(pa.table(table), "a.parquet")
+    assert next(read_rows("a.parquet"))[1] == dict(a=0.1, b="2.50", c="2024-01-02", d={"bytes": 1})
+
+
+def test_a_csv_as_excel_saves_it_or_as_people_type_it():
+    Path("a.csv").write_bytes('\ufeffquestion, answer,,\r\n\r\n"Q\r\né", "A",,\r\n,,,\r\n'.encode())
+    assert load("a.csv") == load(write_rows("b.jsonl", [{"messages": chat("Q\né", "A")}]))
+
+
+def test_a_text_file_is_one_document_and_a_long_one_loses_nothing(monkeypatch):
+    text = "[Enter]\n\nOne line.\nAnother é.\n" * 5
+    Path("a.txt").write_bytes(("\ufeff" + text).replace("\n", "\r\n").encode())
+    assert load("a.txt", encode=encode_text) == load(write_rows("b.jsonl", [{"text": text}]), encode=encode_text)
+    monkeypatch.setattr("nanorl.text.formats.DOCUMENT", 20)
+    pieces = [row["text"] for _, row, _ in read_rows("a.txt")]
+    assert "".join(pieces) == text and len(pieces) > 4 and all(piece.endswith("\n") for piece in pieces)
+
+
+@pytest.mark.parametrize(
+    "name, damage, cause",
+    [
+        ("a.parquet", lambda data: data[:-9], "a.parquet: .*magic bytes"),
+        ("a.parquet", lambda data: data[:4] + bytes(40) + data[44:], "a.parquet, row 1: .*[Tt]hrift"),
+        ("a.parquet", lambda data: b"version https://git-lfs.github.com/spec/v1", "a.parquet: .*magic bytes"),
+        ("a.jsonl.gz", lambda data: data[:-9], "a.jsonl.gz is damaged: .*ended before"),
+        ("a.jsonl.gz", lambda data: data[:-8] + bytes(8), "a.jsonl.gz is damaged: CRC"),
+        ("a.jsonl.gz", gzip.decompress, "a.jsonl.gz is damaged: Not a gzipped"),
+        ("a.csv", lambda data: data + b'a,"b', "a.csv, line 5: .*unexpected end"),
+        ("a.csv", lambda data: data + b"a,b,c", "a.csv, line 5: the row has 3 values"),
+        ("a.csv", lambda data: data + b"caf\xe9,b", "a.csv, line 5: not UTF-8"),
+        ("a.csv", lambda data: data.replace(b"question", b"answer"), "'answer' is given twice"),
+        ("a.csv", lambda data: data.decode().encode("utf-16"), "a.csv, line 1: not UTF-8"),
+        ("a.txt", lambda data: "text".encode("utf-16-le"), "a.txt, from line 1: not UTF-8"),
+    ],
+)
+def test_a_damaged_file_gives_its_name_and_the_cause(name, damage, cause):
+    Path(name).write_bytes(damage(Path(save(name, [{"question": "Q", "answer": "A"}] * 3)).read_bytes()))
+    with pytest.raises(UserError, match=cause):
+        load(name)
+
+
+@pytest.mark.parametrize(
+    "path, module, extra", [("a.parquet", "pyarrow.parquet", "parquet"), ("a/b", "datasets", "datasets")]
+)
+def test_a_missing_extra_gives_its_install_command(path, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=rf"pip install -e '.\[{extra}]'"):
+        next(read_rows(path))
+
+
+@pytest.mark.slow
+def test_a_data_set_of_the_hub_by_name_config_split_and_revision(fresh):
+    Path("sums/main").mkdir(parents=True)
+    Path("table").mkdir()
+    for name in ("main/train.parquet", "main/test.parquet", "other.parquet"):
+        save(f"sums/{name}", [{"question": name, "answer": "1"}])
+    splits = [{"split": split, "path": f"main/{split}*"} for split in ("train", "test")]
+    configs = [dict(config_name="main", data_files=splits, default=True), dict(config_name="hard", data_files="other*")]
+    Path("sums/README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
+    save("table/train.csv", [{"question": "NA", "answer": "007"}])
+    Path("typed").mkdir()
+    save("typed/train.jsonl", [{"question": "2020-01-02", "answer": answer} for answer in (2.5, 4)])
+    script = """import sys
+from nanorl.errors import UserError
+from nanorl.text.formats import read_rows
+from nanorl.train import fit
+for spec in sys.argv[2:]:
+    try:
+        print("got", *next(read_rows(spec))[1].values())
+    except UserError as error:
+        print("got", error)
+print("got", len(fit(model=sys.argv[1], data="us/sums", eval_data="us/sums:test").metrics))"""
+    with serving() as hub:
+        hub.push("us/table", "table")
+        hub.push("us/typed", "typed")
+        first = hub.push("us/sums", "sums")
+        save("sums/other.parquet", [{"question": "newer", "answer": "1"}])
+        hub.push("us/sums", "sums")
+        specs = f"us/sums us/sums:test us/sums:main:test us/sums:hard us/sums@{first}:hard"
+        specs += " us/table us/typed:train[1:] us/sums:main:test[:1] us/sums:main:dev us/none"
+        env = os.environ | dict(HF_ENDPOINT=hub.url, HF_HOME=os.path.abspath("hf"), PYTHONPATH=str(ROOT))
+        env |= dict(HF_UPDATE_DOWNLOAD_COUNTS="0", NO_PROXY="127.0.0.1")
+        done = subprocess.run(
+            [sys.executable, "-c", script, fresh, *specs.split()], env=env, capture_output=True, text=True
+        )
+    *rows, split, name, lines = [line[4:] for line in done.stdout.splitlines() if line.startswith("got")] or done.stderr
+    assert rows[:5] == ["main/train.parquet 1", *["main/test.parquet 1"] * 2, "newer 1", "other.parquet 1"], done
+    assert rows[5:] == ["NA 007", "2020-01-02 4", "main/test.parquet 1"], done
+    assert "'train', 'test'" in split and name.startswith("us/none is not a file") and lines == "2"
+
+
+ROWS = [{"prompt": "cat\u2028é", "completion": "a"}, {"prompt": "b", "completion": "c\nd"}]
+
+
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + "\n".join(LINES) + "\n",
+        "\r\n".join(LINES) + "\r\n",
+        "\n  \n" + "\n\n".join(LINES),
+        json.dumps(ROWS),
+        "\ufeff\n" + json.dumps(ROWS, indent=2, ensure_ascii=False),
+    ],
+)
+def test_ways_to_save_a_file(text):
+    Path("saved.jsonl").write_bytes(text.encode())
+    assert load("saved.jsonl") == load(write_rows("clean.jsonl", ROWS))

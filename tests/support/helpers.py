@@ -11,23 +11,26 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-import train
-from nanorl.optim import views
+from nanorl import runtime, train
+from nanorl.envs.episodes import connected
+from nanorl.io.terminal import run_main
+from nanorl.optim import views, working_copy_
 from nanorl.runtime.flags import check_values
 from nanorl.runtime.flags import configure as configure_for
 from nanorl.runtime.setup import load_weights, plan
-from nanorl.text.data import batch_numbers, take
+from nanorl.step import batch_numbers, take
 from nanorl.text.tokenizer import train_tokenizer, write_tokenizer
 from nanorl.weights.checkpoints import checkpoints, step_of
 
-ROOT = Path(__file__).parent.parent
-PATHS = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+ROOT = Path(__file__).parents[2]
+PATHS = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests/support'}"}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOWELS = "def vowels(completion, row):\n    return sum(map(completion.count, 'aeiouAEIOU')) / 4\n"
 
@@ -69,16 +72,49 @@ def configure(*parts):
 
 
 def example(name):
-    """Import a file of docs/examples, which adds its row to nanorl.train's table. Use the `rows` fixture with it."""
+    """Import a file of docs/examples, which adds its algorithm to the table. Use the `algorithms` fixture with it."""
     spec = importlib.util.spec_from_file_location(name, ROOT / f"docs/examples/{name}.py")
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
 
 
-def setup(*parts):
+def setup_with_folder(*parts):
     cfg = configure(*parts)
-    return load_weights(plan(cfg, train.ALGORITHMS[cfg.algo], {}))
+    run, folder = plan(cfg, train.ALGORITHMS[cfg.algo], None)
+    return *load_weights(run, folder), folder
+
+
+def setup(*parts):
+    """The Run and the State of step 0."""
+    return setup_with_folder(*parts)[:2]
+
+
+def world_of(run):
+    """The tokenizer, the rewards and the environment that the run is connected to."""
+    return run.score.args[0]
+
+
+def with_world(run, **changes):
+    return connected(run, replace(world_of(run), **changes))
+
+
+def flat_for(state):
+    return torch.zeros(sum(t.numel() for t in state.params.values()), device=next(iter(state.params.values())).device)
+
+
+def step_(run, state):
+    """One step. Returns its metrics."""
+    train.step_(run, state, flat_for(state))
+    return state.unlogged
+
+
+def error_of(main, *parts):
+    """The one line with which a command fails."""
+    with pytest.raises(SystemExit) as stop, patch.object(sys, "argv", ["command"]):
+        run_main(main, *words(*parts))
+    assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
+    return stop.value.code
 
 
 def prepare(run, state):
@@ -90,8 +126,8 @@ def prepare(run, state):
 def gradient(run, state, batches=None):
     """The means and the gradient of the first update."""
     batches = prepare(run, state)[0] if batches is None else batches
-    flat = torch.zeros(sum(t.numel() for t in state.params.values()), device=run.compute.layout.device)
-    return train.gradient_(run, state, batches, train.total_weight(run, batches), flat), views(flat, state.params)
+    flat, total = flat_for(state), train.total_weight(run, batches)
+    return train.gradient_(run, state, working_copy_(state), batches, total, flat), views(flat, state.params)
 
 
 def nudge_(params, size=0.02):
@@ -182,9 +218,9 @@ def launch(*parts, code=0, timeout=240, **options):
 
 
 def launch_all(runs, ranks=2):
-    """Each of `runs` is one run's flags. Returns the output."""
+    """Each of `runs` is one run's flags, which may follow the name of its kind. Returns the output."""
     Path("runs.json").write_text(json.dumps([words(flags) for flags in runs]))
-    return launch("runs.json", ranks=ranks, script=ROOT / "tests/all_algorithms.py")
+    return launch("runs.json", ranks=ranks, script=ROOT / "tests/support/many_runs.py")
 
 
 def wait_until(condition, seconds=120):
@@ -201,14 +237,14 @@ class Killed(BaseException):
 def crash_before(step, flags, monkeypatch):
     real = train.step_
 
-    def step_(run, state, *args):
+    def killed(run, state, *args):
         if state.step + 1 == step:
             raise Killed
         return real(run, state, *args)
 
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(train, "step_", step_)
-        patch.setattr("nanorl.runtime.checkpoint.rescue", lambda *_: None)
+    with monkeypatch.context() as changed, pytest.raises(Killed):
+        changed.setattr(train, "step_", killed)
+        changed.setattr("nanorl.runtime.endings.rescue", lambda *_: True)
         fit(flags)
 
 
@@ -259,3 +295,23 @@ def by_sample(values, batch):
     """A tensor for each sample of the batch."""
     real = batch.targets != -100
     return values[real].split(batch.sample[real].bincount().tolist())
+
+
+def stop_after(step, monkeypatch, *flags):
+    """A run that has saved `step`, and then dies."""
+    real = runtime.save
+
+    def save(run, state, folder):
+        real(run, state, folder)
+        if state.step == step:
+            raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(runtime, "save", save)
+        fit(*flags, "--save-every 1")
+
+
+def flip_a_bit(path, at=-9):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)

@@ -1,114 +1,41 @@
-"""Files as people save them, and the token cache."""
+"""The token cache, encoders that users write, and held-out rows."""
 
 import json
 import multiprocessing
 import os
 import random
+import re
+import resource
+import shutil
 import signal
 import sys
-import threading
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from chats import BYTES, load
-from helpers import fit, launch, start, wait_until, write_rows
+from helpers import ROOT, fit, job, launch, metrics, setup, start, wait_until, write_rows
 
 from nanorl.config import Config
 from nanorl.errors import UserError
-from nanorl.text import data, encoders
-from nanorl.text.data import assign_ranks, batch_numbers, open_dataset, steps_per_epoch, take
-from nanorl.text.encoders import encode_chat, encode_pair, encode_prompt, encode_text
-from nanorl.text.rows import MAX_ROW, Drop
+from nanorl.packing import as_sample
+from nanorl.step import take
+from nanorl.text.dataset import open_dataset, read_example
+from nanorl.text.encoders import Reading, encode_chat, encode_pair, encode_prompt, encode_text
+from nanorl.text.rows import Drop
 from nanorl.text.tasks import task_files
 from nanorl.text.tokenizer import train_tokenizer
 
 ROWS = [{"prompt": "cat\u2028é", "completion": "a"}, {"prompt": "b", "completion": "c\nd"}]
-LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 EXCHANGE = [{"role": "user", "content": "Add\n\n1 2"}, {"role": "assistant", "content": "3"}]
 
 
 def builds():
     return len(os.listdir("cache"))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeff" + "\n".join(LINES) + "\n",
-        "\r\n".join(LINES) + "\r\n",
-        "\n  \n" + "\n\n".join(LINES),
-        json.dumps(ROWS),
-        "\ufeff\n" + json.dumps(ROWS, indent=2, ensure_ascii=False),
-    ],
-)
-def test_ways_to_save_a_file(text):
-    Path("saved.jsonl").write_bytes(text.encode())
-    assert load("saved.jsonl") == load(write_rows("clean.jsonl", ROWS))
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"conversations": EXCHANGE},
-        {"conversations": [{"from": "human", "value": "Add\n\n1 2"}, {"from": "gpt", "value": "3"}]},
-        {"conversations": [m | dict(reasoning_content="", tools="", tool_calls="") for m in EXCHANGE]},
-        {"messages": [m | {"content": [{"type": "text", "text": c} for c in m["content"]]} for m in EXCHANGE]},
-        {"instruction": "Add", "input": "1 2", "output": "3"},
-        {"instruction": "Add\n\n1 2", "output": "3"},
-        {"instruction": "Add\n\n1 2", "input": None, "output": "3"},
-        {"instruction": "Add\n\n1 2", "input": "", "output": "3"},
-        {"prompt": "Add\n\n1 2", "completion": "3", "messages": None},
-        {"prompt": EXCHANGE[:1], "completion": EXCHANGE[1:]},
-        {"question": "Add\n\n1 2", "answer": 3},
-    ],
-)
-def test_layouts(row):
-    ours, clean = write_rows("a.jsonl", [row]), write_rows("b.jsonl", [{"messages": EXCHANGE}])
-    assert load(ours) == load(clean) and load(ours, encode=encode_prompt) == load(clean, encode=encode_prompt)
-
-
-@pytest.mark.parametrize("digits", ["-7", "4.0", "0.1", "0.00005", "25000000000000000", "1" + "0" * 30 + "1"])
-def test_a_number_as_the_answer_trains_its_digits(digits):
-    clean = load(write_rows("clean.jsonl", [{"question": "a", "answer": digits}]))
-    Path("a.jsonl").write_text(f'{{"question": "a", "answer": {digits}}}')
-    assert load("a.jsonl") == clean
-
-
-@pytest.mark.parametrize(
-    "line, cause",
-    [
-        (b'{"prompt": "a", "completion": "stops mid', "not valid JSON: Unterminated string"),
-        (b'{"prompt": "a", "completion": null}', '"completion" must be text, but is null'),
-        (b'{"prompt": "a", "completion": NaN}', '"completion" must be text, but is NaN'),
-        (b'{"prompt": "a", "completion": true}', '"completion" must be text, but is true'),
-        (b'{"prompt": "a", "prompt": "b", "completion": "c"}', "'prompt' is given twice"),
-        (b'{"prompt": "caf\xe9", "completion": "b"}', "not UTF-8"),
-        (b'{"prompt": "\\ud83d", "completion": "b"}', "surrogates not allowed"),
-        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "unknown role 'narrator'"),
-        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "part of type 'image'"),
-        (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant message"),
-        (b'{"text": "a"}', "but the row has text"),
-        (b'"a"', "must be a JSON object"),
-        pytest.param(b"x" * (MAX_ROW + 1), "over the limit", id="huge"),
-    ],
-)
-def test_a_bad_row_is_refused_by_file_line_and_cause(line, cause):
-    Path("bad.jsonl").write_bytes(LINES[0].encode() + b"\n\n" + line + b"\n")
-    with pytest.raises(UserError, match=f"bad.jsonl, line 3: .*{cause}"):
-        load("bad.jsonl")
-    assert not [path for path in Path("cache").iterdir() if path.is_dir()]
-
-
-def test_pairs_given_to_pretraining():
-    write_rows("pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
-    output = launch("--algo pretrain --model tiny --data pairs.jsonl", code=1)
-    cause = 'pretraining expects "text", but the row has prompt, chosen, rejected'
-    assert output == f"error: pairs.jsonl, line 1: {cause}. Name its keys, as in --columns '{{text: prompt}}'\n"
-    assert not os.listdir("runs")
 
 
 def test_losses_for_length_are_counted_aloud_every_time(capsys):
@@ -128,7 +55,7 @@ def test_identical_sides_are_dropped_aloud(capsys):
 
 
 def test_many_chunks_and_several_files_keep_their_order(monkeypatch):
-    monkeypatch.setattr("nanorl.text.cache.CHUNK", 50)
+    monkeypatch.setattr("nanorl.text.dataset.CHUNK", 50)
     rows = [{"text": str(i) * (i % 7 + 1)} for i in range(200)]
     found = load(write_rows("a.jsonl", rows[:150]), write_rows("b.jsonl", rows[150:]), encode=encode_text)
     assert [BYTES.backend.decode(ids) for ids, _ in found] == [row["text"] for row in rows]
@@ -145,8 +72,9 @@ def test_any_change_rebuilds_the_cache_unless_a_tag_pins_it(tag, capsys, monkeyp
     load(path, cache_tag=tag, max_len=99)
     load(path, cache_tag=tag, tokenizer=replace(BYTES, template="!" + BYTES.template))
     load(path, cache_tag=tag, tokenizer=train_tokenizer(["cow"], 300))
-    Path("edited.py").write_text(Path(encoders.__file__).read_text() + "# edited")
-    monkeypatch.setattr(sys.modules["nanorl.text.encoders"], "__file__", "edited.py")
+    shutil.copytree(ROOT / "nanorl", "edited")
+    Path("edited/text/encoders.py").write_text("# edited")
+    monkeypatch.setattr("nanorl.text.dataset.__file__", "edited/text/dataset.py")
     load(path, cache_tag=tag)
     assert builds() == (1 if tag else 6) and ("pinned by --cache-tag v1" in capsys.readouterr().out) == bool(tag)
 
@@ -183,13 +111,19 @@ def test_a_file_that_changes_while_it_is_encoded_is_not_cached(tag):
 @pytest.fixture
 def cores(monkeypatch):
     """A function that sets the number of cores. Even a small file then has many chunks."""
-    monkeypatch.setattr("nanorl.text.cache.CHUNK", 50)
+    monkeypatch.setattr("nanorl.text.dataset.CHUNK", 50)
     return lambda count: monkeypatch.setattr("os.sched_getaffinity", lambda _: range(count), raising=False)
 
 
+@pytest.fixture
+def as_nanorls(monkeypatch):
+    """A function that makes an encoder count as one of nanorl's own, so that a test can watch the workers."""
+    return lambda encode: monkeypatch.setattr("nanorl.text.dataset.OWN_ENCODERS", (encode,)) or encode
+
+
 @pytest.mark.parametrize("size, most", [(100, 4), (400, 2), (900, 1)])
-def test_the_longer_the_rows_the_fewer_are_encoded_at_once(size, most, cores, monkeypatch):
-    monkeypatch.setattr("nanorl.text.cache.MAX_ROW", 1000)
+def test_the_longer_the_rows_the_fewer_are_encoded_at_once(size, most, cores, as_nanorls, monkeypatch):
+    monkeypatch.setattr("nanorl.text.dataset.MAX_ROW", 1000)
     cores(4)
 
     def encode(row, tokenizer, max_len):
@@ -199,31 +133,22 @@ def test_the_longer_the_rows_the_fewer_are_encoded_at_once(size, most, cores, mo
         Path(f"{os.getpid()}.busy").unlink()
         return encode_text(row, tokenizer, max_len)
 
-    assert len(load(write_rows("a.jsonl", [{"text": "a" * size}] * 6), encode=encode)) == 6
+    assert len(load(write_rows("a.jsonl", [{"text": "a" * size}] * 6), encode=as_nanorls(encode))) == 6
     assert max(int(path.stem) for path in Path().glob("*.count")) == most
 
 
-def test_any_number_of_cores_gives_the_same_cache_from_an_encoder_that_cannot_be_pickled(cores):
-    rows = [{"prompt": f"{i}" * (i % 9), "chosen": "a" * (i % 5), "rejected": "a"} for i in range(1, 90)]
-    lock, caches = threading.Lock(), []
+def test_any_number_of_cores_gives_the_same_cache(cores):
+    rows, caches = [{"prompt": f"{i}" * (i % 9), "chosen": "a" * (i % 5), "rejected": "a"} for i in range(1, 90)], []
     write_rows("a.jsonl", [row | {"note": 1} if i > 40 else row for i, row in enumerate(rows)])
-
-    def encode(row, tokenizer, max_len):
-        with lock:
-            Path(f"{os.getpid()}.pid").touch()
-        (pair,) = encode_pair(row, tokenizer, max_len)
-        return [[replace(sample, extra={"n": len(row["prompt"])}) for sample in group] for group in (pair, pair * 2)]
-
     for count in (1, 2, 5):
         cores(count)
-        open_dataset(["a.jsonl"], encode, BYTES, Config(cache_dir=f"cache{count}"))
+        open_dataset(["a.jsonl"], Reading(encode_pair, BYTES, Config(cache_dir=f"cache{count}")))
         caches.append({path.name: path.read_bytes() for path in Path(f"cache{count}").glob("*/*")})
-        assert (len(list(Path().glob("*.pid"))) > 1) == (count > 1)
     assert caches[0] == caches[1] == caches[2] and b"(first: line 42)" in caches[0]["info.json"]
 
 
 @pytest.mark.parametrize("how", ["closure", "random", "numpy"])
-def test_so_does_an_encoder_that_remembers_rows_or_draws_random_numbers(how, cores):
+def test_a_users_encoder_may_remember_rows_and_draw_random_numbers_on_any_number_of_cores(how, cores):
     def encoded(count):
         seen, draw = set(), dict(closure=lambda: 0, random=random.random, numpy=np.random.rand)[how]
 
@@ -240,38 +165,29 @@ def test_so_does_an_encoder_that_remembers_rows_or_draws_random_numbers(how, cor
     assert encoded(3) == (alone := encoded(1)) and len(alone) < (8 if how == "closure" else 45)
 
 
-class Odd(Exception):
-    def __init__(self, one, two):  # pickle cannot rebuild it
-        super().__init__(one + two)
-
-
 @pytest.mark.parametrize(
     "trouble, kind, cause",
     [
         ("row['absent']", UserError, "a.jsonl, line 21: KeyError: 'absent'"),
-        ("throw(Odd('mi', 'ne'))", Odd, "mine"),
         ("sys.exit(3)", SystemExit, "3"),
         ("os.kill(os.getpid(), 9)", UserError, "crashed or was killed"),
         ("extra.update(n=1)", UserError, r"line 21: a sample's extra has \['n'\], but one has \[\]"),
     ],
 )
-def test_trouble_in_a_worker_is_reported_for_the_first_row_that_has_it(trouble, kind, cause, cores):
-    def throw(error):
-        raise error
-
+def test_trouble_in_a_worker_is_reported_for_the_first_row_that_has_it(trouble, kind, cause, cores, as_nanorls):
     def encode(row, tokenizer, max_len):
         extra = {}
         if len(row["text"]) > 60:
-            eval(trouble, globals() | dict(row=row, extra=extra, throw=throw))
+            eval(trouble, globals() | dict(row=row, extra=extra))
         return [[replace(encode_text(row, tokenizer, max_len)[0][0], extra=extra)]]
 
     cores(2)
     with pytest.raises(kind, match=cause):
-        load(write_rows("a.jsonl", [{"text": "a" * (41 + i)} for i in range(30)]), encode=encode)
+        load(write_rows("a.jsonl", [{"text": "a" * (41 + i)} for i in range(30)]), encode=as_nanorls(encode))
     assert not multiprocessing.active_children() and not [path for path in Path("cache").iterdir() if path.is_dir()]
 
 
-def test_an_encoder_that_cannot_run_after_a_fork_and_a_daemon_that_cannot_fork(cores, monkeypatch):
+def test_neither_a_users_encoder_nor_a_daemon_forks(cores, monkeypatch):
     def encode(row, tokenizer, max_len, parent=os.getpid()):  # noqa: B008
         assert os.getpid() == parent, "Cannot re-initialize CUDA in forked subprocess"
         return encode_chat(row, tokenizer, max_len)
@@ -337,22 +253,22 @@ def test_a_killed_builder_is_taken_over_and_two_ranks_build_once():
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_workers_end_quietly_with_their_parent_and_leave_the_lock_free(number):
     Path("slow.py").write_text(
-        "import multiprocessing, os, time\n"
+        "import multiprocessing, os, time\nfrom nanorl import train\nfrom nanorl.text import encoders\n"
         "os.sched_getaffinity = lambda _: range(3)\n"
-        "def fn(row, tokenizer):\n"
-        "    if multiprocessing.parent_process() and not os.path.exists('go'):\n"
+        "def text_ids(*args, real=encoders.text_ids):\n"
+        "    if multiprocessing.parent_process():\n"
         "        open(f'{os.getpid()}.pid', 'w').close()\n"
         "        time.sleep(1000)\n"
-        "    return dict(input_ids=[1, 2, 3], labels=[1, 2, 3])\n"
+        "    return real(*args)\n"
+        "encoders.text_ids = text_ids\ntrain.cli()\n"
     )
     write_rows("a.jsonl", [{"text": "a" * 2**18}] * 4)
-    flags = "--model tiny --data a.jsonl --tokenize-fn slow.py:fn --cache-dir cache --dry-run"
-    builder = start(flags, start_new_session=True)
+    flags = "--algo pretrain --model tiny --max-len 999999 --data a.jsonl --cache-dir cache --dry-run"
+    builder = start(flags, script=Path("slow.py"), start_new_session=True)
     wait_until(lambda: len(list(Path().glob("*.pid"))) == 2)
     (os.killpg if number == signal.SIGINT else os.kill)(builder.pid, number)  # a terminal signals the whole group
     builder.wait(60)
     assert "Traceback" not in Path("log.txt").read_text()
-    Path("go").touch()
     assert "4 examples" in launch(flags, timeout=60)
 
 
@@ -375,28 +291,11 @@ def test_the_tasks_held_out_lists_are_not_trained_on():
     assert sum(row["answer"] == row["words"][-1] for row in held) == len(held) / 2
 
 
-def test_an_epochs_last_batch_is_short():
-    assert [len(batch_numbers(11, 4, 0, step)) for step in range(6)] == [4, 4, 3, 4, 4, 3]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_each_row_comes_once_an_epoch_and_ranks_get_equal_work(seed):
-    rng = np.random.RandomState(seed)
-    count, size, ranks = rng.randint(20, 60), rng.randint(1, 25), rng.randint(1, 6)
-    lengths, steps, epochs = rng.randint(1, 100, count), steps_per_epoch(count, size), [[], []]
-    for step in range(2 * steps):
-        numbers = batch_numbers(count, size, seed, step)
-        shares = [numbers[assign_ranks(lengths[numbers], ranks) == rank] for rank in range(ranks)]
-        assert np.ptp([lengths[share].sum() for share in shares]) <= lengths[numbers].max()
-        epochs[step // steps] += np.concatenate(shares).tolist()
-    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(count)) and epochs[0] != epochs[1]
-
-
 def prompts_dataset(*files):
     paths = [f"{number}.jsonl" for number in range(len(files))]
     for path, prompts in zip(paths, files):
         Path(path).write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
-    return open_dataset(paths, encode_prompt, BYTES, Config(cache_dir="cache"))
+    return open_dataset(paths, Reading(encode_prompt, BYTES, Config(cache_dir="cache")))
 
 
 @pytest.mark.parametrize("rank, share", [(0, [(1, "dddd"), (2, "a")]), (1, [(0, "ccc"), (3, "bb")])])
@@ -405,7 +304,7 @@ def test_a_rank_reads_only_its_own_share_and_a_list_is_shared_alike(rank, share,
     as_list = list(dataset)
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", str(rank))
-    monkeypatch.setattr(data, "read_example", read := Mock(wraps=data.read_example))
+    monkeypatch.setattr("nanorl.text.dataset.read_example", read := Mock(wraps=read_example))
     for source in (dataset, as_list):
         assert [(example.index, example.row["prompt"]) for example in take(source, numbers)] == share
     assert read.call_count == 2
@@ -417,3 +316,115 @@ def test_a_dataset_of_several_files_is_indexed_as_a_list_is():
     for number in (-4, 3):
         with pytest.raises(IndexError):
             dataset[number]
+
+
+QA = [{"question": f"{n} + 1, please?", "answer": f"{n + 1}; done"} for n in range(12)]
+
+
+def test_many_files_stay_within_the_limit_of_open_files():
+    paths = [write_rows(f"{n}.jsonl", [row]) for n, row in enumerate(QA * 5)]
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 20, before[1]))
+    try:
+        assert load(*paths) == load(write_rows("all.jsonl", QA * 5))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+@pytest.mark.parametrize("flags", ["", "--algo grpo --reward number"])
+def test_held_out_examples_that_also_train_are_counted(fresh, flags, capsys):
+    rows = [{"question": f"{n} + 1, please?", "answer": n} for n in range(9)]
+    for repeated, said in [(rows[:5] * 10, "5 of the 5"), (rows[:5] * 9 + rows[4:], "1 of the 5"), (rows, "")]:
+        setup(flags, "--eval-share 0.1 --model", fresh, "--data", write_rows("a.jsonl", repeated))
+        out = capsys.readouterr().out
+        assert f"{said} held-out examples are also trained on" in out if said else "also trained" not in out
+
+
+def test_rewards_score_the_rows_that_sft_holds_out(fresh):
+    rows = [{"problem": f"{n}?", "answer": "" if n == 9 else n} for n in range(11)]
+    flags = "--eval-share 0.3 --reward number --columns '{question: problem}' --max-new-tokens 2 --steps 1"
+    last = fit(flags, "--model", fresh, "--data", write_rows("a.jsonl", rows))[-1]
+    asked = [line["prompt"].split("?")[0].split()[-1] for line in metrics(name="eval_samples.jsonl") if line["step"]]
+    assert asked == ["7", "8", "10"] and {"eval/accuracy", "eval/loss"} <= last.keys()
+
+
+# ── Encoders that keep state ──
+
+UNSEEN = """
+import kept
+
+def fn(row, tokenizer):
+    new = row["text"] not in kept.SEEN
+    kept.SEEN.add(row["text"])
+    return dict(input_ids=[1, 2], labels=[1, 2 if new else -100])
+"""
+
+
+def documents(path, numbers):
+    return write_rows(path, [{"text": f"Document {number}, " + "and so on " * 5} for number in numbers])
+
+
+def without_repeats():
+    seen = set()
+
+    def encode(row, tokenizer, max_len):
+        if row["text"] in seen:
+            raise Drop("it is a repeat")
+        seen.add(row["text"])
+        return encode_text(row, tokenizer, max_len)
+
+    return encode
+
+
+@pytest.mark.parametrize("tag", [None, "v1"])
+def test_a_users_encoder_sees_all_sources_in_order_whatever_ran_before(tag):
+    a, b = documents("a.jsonl", range(20)), documents("b.jsonl", range(10, 30))
+    counts = [len(load(*paths, encode=without_repeats(), cache_tag=tag)) for paths in [(a, b), (a, b), (b,), (a, b)]]
+    assert counts == [30, 30, 20, 30]
+
+
+def test_a_tokenize_fn_starts_afresh_in_each_run_and_is_cached_with_all_its_sources(fresh, capsys):
+    Path("mine.py").write_text(UNSEEN.replace("import kept", "class kept: SEEN = set(); print('Imported')"))
+    a, b = documents("a.jsonl", range(20)), documents("b.jsonl", range(10, 30))
+    for paths in [(a, b), (b,), (a, b)]:
+        fit("--dry-run --tokenize-fn mine.py:fn --model", fresh, "--data", *paths)
+    assert (
+        re.findall(r"Imported|\d+(?= examples, \d+ steps)", capsys.readouterr().out)
+        == "Imported 30 Imported 20 30".split()
+    )
+
+
+def test_a_tokenize_fn_may_keep_its_state_in_another_module_however_long_the_file(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kept", kept := ModuleType("kept"))
+    kept.SEEN = set()
+    Path("mine.py").write_text(UNSEEN)
+    assert (
+        len(load(documents("a.jsonl", np.random.RandomState(0).permutation(12_000) % 3000), tokenize_fn="mine.py:fn"))
+        == 3000
+    )
+
+
+@pytest.mark.parametrize("change", ["ids", "labels", "extra", "order"])
+def test_a_resume_on_other_examples_is_refused(change, fresh, algorithms):
+    def encode(row, tokenizer, max_len):
+        sample = as_sample([1, 2 + (changed == "ids")], [3, 4], weight=1 + (changed == "extra"))
+        sample.labels[-1] += changed == "labels"
+        return [[sample], [as_sample([5], [6], weight=1)]][:: -1 if changed == "order" else 1]
+
+    algorithms["sft"], changed = replace(algorithms["sft"], encode=encode), None
+    fit(flags := job("sft", fresh), "--steps 1")
+    assert len(fit(flags, "--steps 2")) == 2
+    changed = change
+    with pytest.raises(UserError, match="encoded to other examples"):
+        fit(flags, "--steps 3")
+
+
+@pytest.mark.slow
+def test_two_ranks_share_the_examples_of_an_encoder_that_draws_random_numbers(fresh):
+    Path("fork.py").write_text(
+        "import random\nfrom dataclasses import replace\nfrom nanorl.packing import as_sample\n"
+        "from nanorl.train import ALGORITHMS, cli\nrandom.seed()\n"
+        "encode = lambda *_: [[as_sample([1], [random.randrange(200)])]]\n"
+        "ALGORITHMS['sft'] = replace(ALGORITHMS['sft'], encode=encode)\ncli()\n"
+    )
+    assert "step 3/3" in launch(job("sft", fresh), ranks=2, script=Path("fork.py"))

@@ -35,10 +35,10 @@ from helpers import (
 )
 from safetensors.torch import load_file
 
-import train
+from nanorl import train
 from nanorl.errors import UserError
 from nanorl.optim import ADAMW, update_
-from nanorl.runtime import checkpoint
+from nanorl.runtime import evaluate as evaluation
 from nanorl.weights.checkpoints import checkpoints
 
 
@@ -54,10 +54,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize(
-    "number, ranks",
-    [(signal.SIGINT, 0), (signal.SIGHUP, 2), slow(signal.SIGTERM, 2), slow(signal.SIGQUIT, 0), slow(signal.SIGUSR1, 0)],
-)
+@pytest.mark.parametrize("number, ranks", [(signal.SIGINT, 0), slow(signal.SIGHUP, 2)])
 def test_a_signal_saves_and_prints_the_command(fresh, number, ranks):
     flags = f"{job('dpo', fresh)} --steps 100000 --save-every 0"
     process = start(flags, ranks=ranks)
@@ -73,6 +70,15 @@ def test_a_signal_saves_and_prints_the_command(fresh, number, ranks):
     assert shlex.split(command)[0] == ("torchrun" if ranks else "python")
     line = f"Stopped by {number.name}. To resume from the last saved step, run it again with --out {out}"
     assert line in said() if ranks else last_line() == line and process.returncode == 128 + number
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"])
+def test_every_other_signal_that_asks_for_a_stop_saves_too(fresh, name):
+    flags = job("grpo", fresh)
+    reward_that(f"if steps == 1: signal.raise_signal(signal.{name})")
+    with pytest.raises(SystemExit) as stopped:
+        fit(flags)
+    assert stopped.value.code == 128 + signal.Signals[name] and saved()[-1] == 2
 
 
 @pytest.mark.slow
@@ -133,7 +139,7 @@ def test_only_whole_steps_are_saved(fresh, trouble, call, kept, monkeypatch):
         itertools.count(),
         train.gradient_,
     )
-    monkeypatch.setattr("nanorl.runtime.checkpoint.KEEP", 9)
+    monkeypatch.setattr("nanorl.weights.checkpoints.KEEP", 9)
     fit(flags, "--out whole --save-every 1")
     saving = threading.Event()
 
@@ -145,11 +151,12 @@ def test_only_whole_steps_are_saved(fresh, trouble, call, kept, monkeypatch):
         return means
 
     def slow_sync(path):
-        saving.set()
+        if path.name == "metrics.jsonl":
+            saving.set()
         time.sleep(0.03)  # an update that did not wait for the save would get in first
 
     monkeypatch.setattr(train, "gradient_", gradient_)
-    monkeypatch.setattr("nanorl.runtime.checkpoint.sync", slow_sync)
+    monkeypatch.setattr("nanorl.runtime.folder.sync", slow_sync)
     with pytest.raises(SystemExit if trouble is interrupt else RuntimeError):
         fit(flags)
     assert saved() == kept
@@ -204,6 +211,7 @@ def logged(steps):
     )
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_stops_nothing_and_ctrl_c_then_saves(fresh):
     """As under `| head`, and under `| tee`, which the same Ctrl-C ends. The reward prints too."""
     flags = job("grpo", fresh)
@@ -296,11 +304,11 @@ def test_the_last_line_says_why_and_how_to_go_on(fresh, flags, does, cause):
     assert "Traceback" not in said() or "return" not in does
 
 
-def test_a_forks_exit_is_a_failure_and_saves(fresh, rows):
+def test_a_forks_exit_is_a_failure_and_saves(fresh, algorithms):
     def prepare(run, params, examples, step):
         return sys.exit(0) if step == 2 else train.prepare_rows(run, params, examples, step)
 
-    rows["sft"] = replace(rows["sft"], prepare=prepare)
+    algorithms["sft"] = replace(algorithms["sft"], prepare=prepare)
     with pytest.raises(SystemExit, match=r"error: exit\(0\) was called. To resume"):
         fit(job("sft", fresh))
     assert saved() == [2]
@@ -308,13 +316,11 @@ def test_a_forks_exit_is_a_failure_and_saves(fresh, rows):
 
 @pytest.mark.parametrize("step", [1, 2, 4])
 def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(fresh, step, monkeypatch):
-    flags, real = (
-        job("grpo", fresh) + " --steps 4 --eval-every 1 --eval-data sums.jsonl --keep-best reward",
-        train.evaluate,
-    )
+    flags = job("grpo", fresh) + " --steps 4 --eval-every 1 --eval-data sums.jsonl --keep-best reward"
+    real = evaluation.held_out_metrics
     fit(flags, "--out whole")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(train, "evaluate", lambda run, state: real(run, state) if state.step < step else 1 / 0)
+        patch.setattr(evaluation, "held_out_metrics", lambda *args: real(*args) if args[1].step < step else 1 / 0)
         fit(flags)
     assert saved() == [step] and metrics()[-1]["step"] == step
     fit(flags)
@@ -323,13 +329,13 @@ def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(fresh, step, 
     assert Path("out/best/best.json").read_text() == Path("whole/best/best.json").read_text()
 
 
-def test_an_update_that_fails_halfway_is_never_saved(fresh, rows, capsys):
+def test_an_update_that_fails_halfway_is_never_saved(fresh, algorithms, capsys):
     def update_(params, grads, state, rates, count, cfg):
         return (
             ADAMW.update(params, grads, state, rates, count, cfg) if count < 2 else params.popitem()[1].zero_()[9, 9, 9]
         )
 
-    rows["sft"] = replace(rows["sft"], optimizer=replace(ADAMW, update=update_))
+    algorithms["sft"] = replace(algorithms["sft"], optimizer=replace(ADAMW, update=update_))
     with pytest.raises(IndexError):
         fit(job("sft", fresh))
     assert saved() == [] and "step 2 cannot be saved" in capsys.readouterr().out
@@ -353,28 +359,27 @@ def test_an_error_between_updates_goes_back_to_the_last_checkpoint(fresh, every,
 def test_a_signal_during_the_updates_saves_when_they_end_and_before_the_evaluation_does(fresh, monkeypatch):
     flags = job("ppo", fresh) + " --steps 4 --max-drift inf --eval-every 2 --eval-data sums.jsonl"
     fit(flags, "--out whole")
-    real_gradient, real_evaluate, real_step = train.gradient_, train.evaluate, train.step_
+    real_gradient, real_evaluate, real_step = train.gradient_, evaluation.held_out_metrics, train.end_step_
 
     def gradient_(run, state, *args):
         if state.updates == 6:
             interrupt()
         return real_gradient(run, state, *args)
 
-    def step_(*args):
-        metrics = real_step(*args)
+    def end_step_(*args):
         time.sleep(0.2)  # a save at this moment would lack the step's metrics
-        return metrics
+        real_step(*args)
 
-    def evaluate(run, state):
+    def evaluate(run, state, *args):
         if state.step:  # torchrun's patience ends here
             wait_until(saved)
             shutil.copytree("out", "killed")
-        return real_evaluate(run, state)
+        return real_evaluate(run, state, *args)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(train, "gradient_", gradient_)
-        patch.setattr(train, "step_", step_)
-        patch.setattr(train, "evaluate", evaluate)
+        patch.setattr(train, "end_step_", end_step_)
+        patch.setattr(evaluation, "held_out_metrics", evaluate)
         fit(flags)
     for out in ("out", "killed"):
         assert saved(out) == [2]
@@ -382,20 +387,16 @@ def test_a_signal_during_the_updates_saves_when_they_end_and_before_the_evaluati
         assert untimed(out) == untimed("whole") and same_weights(out, "whole")
 
 
-def test_ppo_copies_its_state_only_to_save_it(fresh, monkeypatch):
-    steps, real = [], checkpoint.snapshot
-    monkeypatch.setattr(checkpoint, "snapshot", lambda state: steps.append(state.step) or real(state))
-    assert sum(line["updates"] for line in fit(job("ppo", fresh), "--max-drift inf")) > 6 and steps == [3]
-
-
-def test_the_loop_calls_the_rows_own_functions(fresh, rows):
+def test_the_loop_calls_the_algorithms_own_functions(fresh, algorithms):
     """Directly: nothing stands between train.py and them, with a server or without."""
-    callers, plain = set(), rows["grpo"]
+    callers, plain = set(), algorithms["grpo"]
 
     def noted(function):
         return lambda *args: callers.add(sys._getframe(1).f_code) or function(*args)
 
-    rows["grpo"] = replace(plain, prepare=noted(plain.prepare), optimizer=replace(ADAMW, update=noted(ADAMW.update)))
+    algorithms["grpo"] = replace(
+        plain, prepare=noted(plain.prepare), optimizer=replace(ADAMW, update=noted(ADAMW.update))
+    )
     with serve("sglang", fresh) as server:
         assert "server_gap" in fit(job("grpo", fresh), server.flags)[-1]
     assert callers == {train.step_.__code__, update_.__code__}

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from helpers import job, with_sampler
+from helpers import job, with_sampler, world_of
 
 from nanorl.experience import sample_episodes
 from nanorl.rollout import Reply
-from nanorl.text.data import batch_numbers, take
+from nanorl.step import batch_numbers, take
 
 ENV = """
 class Three:
@@ -22,6 +22,11 @@ class Uneven(Three):
     async def step(self, reply):
         messages, reward, done = super().step(reply)
         return messages, reward, done or len(reply) % 3 == 0
+
+
+class Seeded(Uneven):
+    def reset(self, seed):
+        return [{"role": "user", "content": f"Seed {seed}"}]
 """
 
 
@@ -37,7 +42,7 @@ def played(run, state):
 
 def scripted(run, *turns):
     """`run`, with a model that says these things in turn."""
-    ids = [run.source.tokenizer.backend.encode(turn).ids for turn in turns]
+    ids = [world_of(run).tokenizer.backend.encode(turn).ids for turn in turns]
     replies = iter([Reply(one, [0.0] * len(one), one[-1] in run.sampler.stops) for one in ids])
 
     def generate(real, prompts, uniform):

@@ -1,11 +1,9 @@
 """Giving transformers and TRL the rows and rollouts that nanorl gets, and comparing the gradients."""
 
-from dataclasses import replace
-
 import torch
 import transformers
 from datasets import Dataset
-from helpers import nudge_, prepare, sums, with_sampler
+from helpers import nudge_, prepare, sums, with_sampler, with_world
 from pytest import approx
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
@@ -54,7 +52,7 @@ def rollout_for_both(run, state, peer, rewards):
         return groups
 
     nudge_(state.params, 0.01)
-    fixed = replace(run, rewards={"fixed": lambda *_: rewards.flatten().tolist()})
+    fixed = with_world(run, rewards={"fixed": lambda *_: rewards.flatten().tolist()})
     batches = prepare(with_sampler(fixed, generate), state)[0]
     prompts, replies = zip(*rollouts)
     inputs = dict(prompt_ids=padded([p[::-1] for p in prompts], -1).flip(1), completion_ids=padded(replies, -1))

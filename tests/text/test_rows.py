@@ -1,28 +1,20 @@
-"""Data as it is published: layouts, containers, and a remark on all that does not train. The rows are made up."""
+"""Layouts of rows as they are published, and a remark on all that does not train. The rows are made up."""
 
-import csv
-import datetime
-import decimal
-import gzip
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from chats import BYTES, chat, load, trained
-from fake_hub import serving
-from helpers import ROOT, configure, fit, metrics, setup, write_rows
+from chats import BYTES, chat, load, save, tokenizer_for, trained
+from helpers import ROOT, configure, fit, launch, metrics, setup, setup_with_folder, write_rows
 
 from nanorl.config import Config
 from nanorl.errors import UserError
-from nanorl.text.data import open_dataset, take
-from nanorl.text.encoders import encode_chat, encode_pair, encode_prompt, encode_text
-from nanorl.text.formats import read_rows
+from nanorl.step import take
+from nanorl.text.dataset import open_dataset
+from nanorl.text.encoders import Reading, encode_chat, encode_pair, encode_prompt, encode_text
+from nanorl.text.rows import MAX_ROW
 from nanorl.text.tokenizer import decode
 
 QA, ASKED, ANSWERED = chat("Q", "A"), *chat("Q", "A")
@@ -92,22 +84,8 @@ DATA_SETS = [
 ]
 
 
-def save(name, rows):
-    if name.endswith(".parquet"):
-        pq.write_table(pa.Table.from_pylist(rows), name)
-        return name
-    with (gzip.open if name.endswith(".gz") else open)(name, "wt", newline="", encoding="utf-8") as file:
-        if "sv" in name:
-            writer = csv.DictWriter(file, list(rows[0]), delimiter="\t" if "tsv" in name else ",")
-            writer.writeheader()
-            writer.writerows(rows)
-        else:
-            file.write(json.dumps(rows) if name.endswith(".json") else "\n".join(map(json.dumps, rows)))
-    return name
-
-
 def examples(row, encode=encode_chat, name="a.jsonl", **flags):
-    data = open_dataset([save(name, [row])], encode, BYTES, Config(cache_dir="cache", **flags))
+    data = open_dataset([save(name, [row])], Reading(encode, BYTES, Config(cache_dir="cache", **flags)))
     return take(data, np.arange(len(data.lengths)))
 
 
@@ -128,66 +106,6 @@ def test_a_nested_answer_reaches_the_reward(fresh):
     Path("r.py").write_text("def r(completion, row):\n    return int(row['answer']) + len(row['data_source'])")
     flags = "--algo grpo --reward r.py:r --max-new-tokens 2 --columns '{answer: reward_model.ground_truth}'"
     assert fit(flags, "--model", fresh, "--data", save("a.parquet", [VERL]))[0]["reward"] == 8
-
-
-@pytest.mark.parametrize("name", ["a.csv", "a.TSV", "a.csv.gz", "a.parquet", "a.jsonl.gz", "a.json.gz", "a.txt"])
-def test_values_stay_as_written(name):
-    texts = ["007", "1e3", "NA", "null", "true", "2.50", ' a, "b"\t\n\nc ', "猫\u2028", "2024-01-02", "x" * 200_000]
-    rows = [{"question": text, "answer": text} for text in texts]
-    os.rename(save(name.lower(), rows), name)
-    assert [row for _, row, _ in read_rows(name)] == rows
-
-
-def test_arrows_other_types():
-    table = dict(a=pa.array([0.1], pa.float32()), b=[decimal.Decimal("2.50")], c=[datetime.date(2024, 1, 2)], d=[b"x"])
-    pq.write_table(pa.table(table), "a.parquet")
-    assert next(read_rows("a.parquet"))[1] == dict(a=0.1, b="2.50", c="2024-01-02", d={"bytes": 1})
-
-
-def test_a_csv_as_excel_saves_it_or_as_people_type_it():
-    Path("a.csv").write_bytes('\ufeffquestion, answer,,\r\n\r\n"Q\r\né", "A",,\r\n,,,\r\n'.encode())
-    assert load("a.csv") == load(write_rows("b.jsonl", [{"messages": chat("Q\né", "A")}]))
-
-
-def test_a_text_file_is_one_document_and_a_long_one_loses_nothing(monkeypatch):
-    text = "[Enter]\n\nOne line.\nAnother é.\n" * 5
-    Path("a.txt").write_bytes(("\ufeff" + text).replace("\n", "\r\n").encode())
-    assert load("a.txt", encode=encode_text) == load(write_rows("b.jsonl", [{"text": text}]), encode=encode_text)
-    monkeypatch.setattr("nanorl.text.formats.DOCUMENT", 20)
-    pieces = [row["text"] for _, row, _ in read_rows("a.txt")]
-    assert "".join(pieces) == text and len(pieces) > 4 and all(piece.endswith("\n") for piece in pieces)
-
-
-@pytest.mark.parametrize(
-    "name, damage, cause",
-    [
-        ("a.parquet", lambda data: data[:-9], "a.parquet: .*magic bytes"),
-        ("a.parquet", lambda data: data[:4] + bytes(40) + data[44:], "a.parquet, row 1: .*[Tt]hrift"),
-        ("a.parquet", lambda data: b"version https://git-lfs.github.com/spec/v1", "a.parquet: .*magic bytes"),
-        ("a.jsonl.gz", lambda data: data[:-9], "a.jsonl.gz is damaged: .*ended before"),
-        ("a.jsonl.gz", lambda data: data[:-8] + bytes(8), "a.jsonl.gz is damaged: CRC"),
-        ("a.jsonl.gz", gzip.decompress, "a.jsonl.gz is damaged: Not a gzipped"),
-        ("a.csv", lambda data: data + b'a,"b', "a.csv, line 5: .*unexpected end"),
-        ("a.csv", lambda data: data + b"a,b,c", "a.csv, line 5: the row has 3 values"),
-        ("a.csv", lambda data: data + b"caf\xe9,b", "a.csv, line 5: not UTF-8"),
-        ("a.csv", lambda data: data.replace(b"question", b"answer"), "'answer' is given twice"),
-        ("a.csv", lambda data: data.decode().encode("utf-16"), "a.csv, line 1: not UTF-8"),
-        ("a.txt", lambda data: "text".encode("utf-16-le"), "a.txt, from line 1: not UTF-8"),
-    ],
-)
-def test_a_damaged_file_gives_its_name_and_the_cause(name, damage, cause):
-    Path(name).write_bytes(damage(Path(save(name, [{"question": "Q", "answer": "A"}] * 3)).read_bytes()))
-    with pytest.raises(UserError, match=cause):
-        load(name)
-
-
-@pytest.mark.parametrize(
-    "path, module, extra", [("a.parquet", "pyarrow.parquet", "parquet"), ("a/b", "datasets", "datasets")]
-)
-def test_a_missing_extra_gives_its_install_command(path, module, extra, monkeypatch):
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(UserError, match=rf"pip install -e '.\[{extra}]'"):
-        next(read_rows(path))
 
 
 @pytest.mark.parametrize(
@@ -269,7 +187,7 @@ def test_what_trains_and_what_is_said(row, answers, remark, capsys):
         ],
     ],
 )
-def test_what_cannot_train(row, cause):
+def test_a_row_that_cannot_train_is_refused(row, cause):
     with pytest.raises(UserError, match=cause):
         examples(row)
 
@@ -290,7 +208,7 @@ def test_an_encoder_of_your_own_has_its_unused_keys_named(capsys):
 
 
 def test_remarks_come_before_step_1_and_in_a_dry_run_with_the_first_row(fresh, capsys, monkeypatch):
-    monkeypatch.setattr("nanorl.text.cache.CHUNK", 50)
+    monkeypatch.setattr("nanorl.text.dataset.CHUNK", 50)
     flags = f"--model {fresh} --data", write_rows("a.jsonl", [CHAT] * 6 + [CHAT | {"source": "s"}] * 9)
     for more in ("--dry-run", ""):
         fit(*flags, more)
@@ -321,52 +239,117 @@ def test_training_rows_are_not_called_held_out_whatever_the_files_name(fresh, fl
 def test_the_shakespeare_recipe_holds_out_the_end_of_the_text():
     Path("input.txt").write_text("ab" * 31 * 18 + "cd" * 31 * 2)
     flags = "--config", ROOT / "configs/shakespeare.yaml", "--data input.txt --steps 10 --warmup 0"
-    run, _ = setup(*flags)
+    run, _, folder = setup_with_folder(*flags)
     seen, held = (
-        {id for e in take(d, np.arange(len(d.lengths))) for id in e.samples[0].answer} for d in (run.data, run.held_out)
+        {id for e in take(d, np.arange(len(d.lengths))) for id in e.samples[0].answer}
+        for d in (run.data, folder.held_out)
     )
-    assert len(run.held_out.lengths) == 2 and decode(BYTES, sorted(held)) == "<|endoftext|>cd" and len(seen) <= 4
+    assert len(folder.held_out.lengths) == 2 and decode(BYTES, sorted(held)) == "<|endoftext|>cd" and len(seen) <= 4
     fit(*flags)
     assert metrics()[-1]["loss"] < metrics()[1]["loss"] - 2 < metrics()[-1]["eval/loss"]
     with pytest.raises(UserError, match="another --eval-share"):
         fit(*flags, "--steps 11 --eval-share 0.2")
 
 
-def test_a_data_set_of_the_hub_by_name_config_split_and_revision(fresh):
-    Path("sums/main").mkdir(parents=True)
-    Path("table").mkdir()
-    for name in ("main/train.parquet", "main/test.parquet", "other.parquet"):
-        save(f"sums/{name}", [{"question": name, "answer": "1"}])
-    splits = [{"split": split, "path": f"main/{split}*"} for split in ("train", "test")]
-    configs = [dict(config_name="main", data_files=splits, default=True), dict(config_name="hard", data_files="other*")]
-    Path("sums/README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
-    save("table/train.csv", [{"question": "NA", "answer": "007"}])
-    Path("typed").mkdir()
-    save("typed/train.jsonl", [{"question": "2020-01-02", "answer": answer} for answer in (2.5, 4)])
-    script = """import sys
-from nanorl.errors import UserError
-from nanorl.text.formats import read_rows
-from nanorl.train import fit
-for spec in sys.argv[2:]:
-    try:
-        print("got", *next(read_rows(spec))[1].values())
-    except UserError as error:
-        print("got", error)
-print("got", len(fit(model=sys.argv[1], data="us/sums", eval_data="us/sums:test").metrics))"""
-    with serving() as hub:
-        hub.push("us/table", "table")
-        hub.push("us/typed", "typed")
-        first = hub.push("us/sums", "sums")
-        save("sums/other.parquet", [{"question": "newer", "answer": "1"}])
-        hub.push("us/sums", "sums")
-        specs = f"us/sums us/sums:test us/sums:main:test us/sums:hard us/sums@{first}:hard"
-        specs += " us/table us/typed:train[1:] us/sums:main:test[:1] us/sums:main:dev us/none"
-        env = os.environ | dict(HF_ENDPOINT=hub.url, HF_HOME=os.path.abspath("hf"), PYTHONPATH=str(ROOT))
-        env |= dict(HF_UPDATE_DOWNLOAD_COUNTS="0", NO_PROXY="127.0.0.1")
-        done = subprocess.run(
-            [sys.executable, "-c", script, fresh, *specs.split()], env=env, capture_output=True, text=True
-        )
-    *rows, split, name, lines = [line[4:] for line in done.stdout.splitlines() if line.startswith("got")] or done.stderr
-    assert rows[:5] == ["main/train.parquet 1", *["main/test.parquet 1"] * 2, "newer 1", "other.parquet 1"], done
-    assert rows[5:] == ["NA 007", "2020-01-02 4", "main/test.parquet 1"], done
-    assert "'train', 'test'" in split and name.startswith("us/none is not a file") and lines == "2"
+SUMS = [{"question": f"{n} + 1, please?", "answer": f"{n + 1}; done"} for n in range(12)]
+
+
+def test_keys_in_another_case_train_unless_the_row_has_its_prompt_already():
+    row = {"instruction": "Q", "input": "I", "output": "A", "system": "S"}
+    assert load(write_rows("a.jsonl", [{k.title(): v for k, v in row.items()}])) == load(write_rows("b.jsonl", [row]))
+    assert load(write_rows("a.jsonl", [SUMS[0] | {"System": "renal"}])) == load(write_rows("b.jsonl", SUMS[:1]))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3"])
+def test_an_answer_continues_the_turn_that_the_prompt_began(name):
+    tokenizer, prompt = tokenizer_for(name), chat("What colour?", "It is")
+    row = {"prompt": prompt, "chosen": " blue.", "rejected": [{"role": "assistant", "content": " green."}]}
+    pair = encode_pair(row, tokenizer, 999)[0]
+    pair += encode_chat({"prompt": prompt, "completion": " red."}, tokenizer, 999)[0]
+    for sample, colour in zip(pair, (" blue.", " green.", " red.")):
+        ((whole,),) = encode_chat({"messages": chat("What colour?", "It is" + colour)}, tokenizer, 999)
+        assert sample.ids.tolist() == whole.ids.tolist()
+        assert trained(tokenizer, sample) == [colour + decode(tokenizer, tokenizer.stops[:1])]
+
+
+def test_sharegpts_tool_calls_and_parts_with_a_value():
+    call = {"name": "f", "arguments": {"x": 1}}
+    turns = dict(human=[{"type": "text", "value": "Q"}], function_call=json.dumps(call), observation="2", gpt="A")
+    plain = [{"role": "assistant", "tool_calls": [{"function": call}]}, {"role": "tool", "content": "2"}]
+    asked, answered = chat("Q", "A")
+    rows = (
+        {"conversations": [{"from": k, "value": v} for k, v in turns.items()]},
+        {"messages": [asked, *plain, answered]},
+    )
+    ours, theirs = (load(write_rows("a.jsonl", [row]), tokenizer=tokenizer_for("qwen3")) for row in rows)
+    assert ours == theirs
+
+
+ROWS = [{"prompt": "cat\u2028é", "completion": "a"}, {"prompt": "b", "completion": "c\nd"}]
+
+
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+EXCHANGE = [{"role": "user", "content": "Add\n\n1 2"}, {"role": "assistant", "content": "3"}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": EXCHANGE},
+        {"conversations": [{"from": "human", "value": "Add\n\n1 2"}, {"from": "gpt", "value": "3"}]},
+        {"conversations": [m | dict(reasoning_content="", tools="", tool_calls="") for m in EXCHANGE]},
+        {"messages": [m | {"content": [{"type": "text", "text": c} for c in m["content"]]} for m in EXCHANGE]},
+        {"instruction": "Add", "input": "1 2", "output": "3"},
+        {"instruction": "Add\n\n1 2", "output": "3"},
+        {"instruction": "Add\n\n1 2", "input": None, "output": "3"},
+        {"instruction": "Add\n\n1 2", "input": "", "output": "3"},
+        {"prompt": "Add\n\n1 2", "completion": "3", "messages": None},
+        {"prompt": EXCHANGE[:1], "completion": EXCHANGE[1:]},
+        {"question": "Add\n\n1 2", "answer": 3},
+    ],
+)
+def test_layouts(row):
+    ours, clean = write_rows("a.jsonl", [row]), write_rows("b.jsonl", [{"messages": EXCHANGE}])
+    assert load(ours) == load(clean) and load(ours, encode=encode_prompt) == load(clean, encode=encode_prompt)
+
+
+@pytest.mark.parametrize("digits", ["-7", "4.0", "0.1", "0.00005", "25000000000000000", "1" + "0" * 30 + "1"])
+def test_a_number_as_the_answer_trains_its_digits(digits):
+    clean = load(write_rows("clean.jsonl", [{"question": "a", "answer": digits}]))
+    Path("a.jsonl").write_text(f'{{"question": "a", "answer": {digits}}}')
+    assert load("a.jsonl") == clean
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        (b'{"prompt": "a", "completion": "stops mid', "not valid JSON: Unterminated string"),
+        (b'{"prompt": "a", "completion": null}', '"completion" must be text, but is null'),
+        (b'{"prompt": "a", "completion": NaN}', '"completion" must be text, but is NaN'),
+        (b'{"prompt": "a", "completion": true}', '"completion" must be text, but is true'),
+        (b'{"prompt": "a", "prompt": "b", "completion": "c"}', "'prompt' is given twice"),
+        (b'{"prompt": "caf\xe9", "completion": "b"}', "not UTF-8"),
+        (b'{"prompt": "\\ud83d", "completion": "b"}', "surrogates not allowed"),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "unknown role 'narrator'"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "part of type 'image'"),
+        (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant message"),
+        (b'{"text": "a"}', "but the row has text"),
+        (b'"a"', "must be a JSON object"),
+        pytest.param(b"x" * (MAX_ROW + 1), "over the limit", id="huge"),
+    ],
+)
+def test_a_bad_row_is_refused_by_file_line_and_cause(line, cause):
+    Path("bad.jsonl").write_bytes(LINES[0].encode() + b"\n\n" + line + b"\n")
+    with pytest.raises(UserError, match=f"bad.jsonl, line 3: .*{cause}"):
+        load("bad.jsonl")
+    assert not [path for path in Path("cache").iterdir() if path.is_dir()]
+
+
+def test_pairs_given_to_pretraining():
+    write_rows("pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    output = launch("--algo pretrain --model tiny --data pairs.jsonl", code=1)
+    cause = 'pretraining expects "text", but the row has prompt, chosen, rejected'
+    assert output == f"error: pairs.jsonl, line 1: {cause}. Name its keys, as in --columns '{{text: prompt}}'\n"
+    assert not os.listdir("runs")
