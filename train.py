@@ -182,16 +182,16 @@ def distill_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
 
 # fmt: off
 ALGORITHMS = {
-    "pretrain": Algorithm(encode_text, prepare_rows, next_token_loss, defaults=dict(lr=5e-5, steps=30)),
-    "sft": Algorithm(encode_chat, prepare_rows, next_token_loss, defaults=dict(lr=2e-5, steps=30)),
-    "dpo": Algorithm(encode_pair, prepare_dpo, preference_loss, per_pair, reference=True,
-                     defaults=dict(lr=1e-5, beta=0.15, batch_size=4, steps=30)),
+    "pretrain": Algorithm(encode_text, prepare_rows, next_token_loss, defaults=dict(max_len=1024, steps=30)),
+    "sft": Algorithm(encode_chat, prepare_rows, next_token_loss, defaults=dict(steps=30)),
+    "dpo": Algorithm(encode_pair, prepare_dpo, preference_loss, per_pair, reference=True, lora_rate=30,
+                     defaults=dict(base_lr=1e-6, beta=0.15, steps=30)),
     "reward": Algorithm(encode_scored_pair, prepare_rows, ranking_loss, per_pair, classifier=True,
-                        defaults=dict(lr=1e-4, steps=50)),
+                        defaults=dict(base_lr=1e-5, steps=50)),
     "grpo": Algorithm(encode_prompt, prepare_grpo, policy_loss, samples=True, rewards=True, reference=True,
-                      defaults=dict(lr=2e-5, beta=0.1, batch_size=4, steps=18)),
+                      lora_rate=30, defaults=dict(base_lr=2e-6, beta=0.1, batch_size=4, steps=18)),
     "ppo": Algorithm(encode_prompt, prepare_ppo, ppo_loss, samples=True, rewards=True, reference=True, critic=True,
-                     defaults=dict(lr=1e-5, beta=0.02, batch_size=4, group_size=4, passes=2, minibatches=2,
+                     defaults=dict(base_lr=1e-6, beta=0.02, batch_size=4, group_size=4, passes=2, minibatches=2,
                                    max_drift=0.25, steps=16)),
     "distill": Algorithm(encode_chat, prepare_distill, distill_loss, teacher=True, defaults=dict(steps=30)),
     "distill-on-policy": Algorithm(encode_prompt, prepare_on_policy, distill_loss, samples=True, teacher=True,
@@ -202,20 +202,20 @@ ALGORITHMS = {
 # ── The gradient ──
 
 
+def loss_terms(run: Run, out: Outputs, batch: Batch) -> Terms:
+    """The algorithm's terms. A mixture of experts adds its balance term to the loss."""
+    terms, balance = run.algo.loss(run, out, batch), run.cfg.balance * out["balance"]
+    return terms | {"loss": terms["loss"] + balance, "balance": balance} if run.arch.experts_per_token else terms
+
+
 def value_and_grad(run: Run, out: Outputs, batch: Batch, free: list[str], scale: Tensor) -> tuple[Terms, Outputs]:
     """The weighted sum of each term, and the gradient of scale·loss with respect to the outputs named in `free`."""
 
     def weighted_sums(changing: Outputs) -> tuple[Tensor, Terms]:
-        now = out | changing
-        terms, weights = run.algo.loss(run, now, batch), run.algo.weight(batch)
-        if run.arch.experts_per_token:
-            balance = run.cfg.balance * now["balance"]
-            terms = terms | {"loss": terms["loss"] + balance, "balance": balance}
+        terms, weights = loss_terms(run, out | changing, batch), run.algo.weight(batch)
         sums = {name: weighted_sum(term, weights) for name, term in terms.items()}
         return scale * sums["loss"], sums
 
-    if not free:
-        return weighted_sums({})[1], {}
     grads, sums = torch.func.grad(weighted_sums, has_aux=True)({name: out[name] for name in free})
     return sums, grads
 
@@ -227,7 +227,7 @@ def micro_step_(run: Run, params: Params, batch: Batch, scale: float) -> Terms:
     Split so, one compiled block serves every layer.
     """
     out = outputs(run, params, batch)
-    free = [name for name, tensor in out.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    free = [name for name, tensor in out.items() if tensor.requires_grad]
     factor = torch.full((), scale, device=batch.ids.device)  # as a tensor, so that a new value compiles nothing
     sums, grads = jit(value_and_grad, run.compute)(run, detached(out, batch, run.compute), batch, free, factor)
     # A batch that was expected to have no gradient skips the blocks' backward pass, unless it has one after all.
@@ -291,9 +291,9 @@ def step_(run: Run, state: State, flat: Tensor) -> None:
 def finish_step(run: Run, state: State, folder: runtime.Folder, log: Callable[[], None]) -> None:
     """Evaluate if that is due, log the step's metrics, and save if that is due."""
     if runtime.evaluation_is_due(run, state):
-        runtime.evaluate_(run, state, folder, micro_step_)
+        runtime.evaluate_(run, state, folder, loss_terms)
     log()
-    runtime.require_progress(state)
+    runtime.require_progress(run, state, folder)
     if runtime.checkpoint_is_due(run, state, folder):
         runtime.save(run, state, folder)
 

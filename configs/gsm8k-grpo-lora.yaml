@@ -5,12 +5,9 @@ data: dataset/gsm8k/train.jsonl # {"question": ..., "answer": "... #### 72"}
 eval-data: dataset/gsm8k/test.jsonl
 reward: number
 lora-rank: 16
-lr: 2e-5
-warmup: 10
 beta: 0.04
 batch-size: 8
 group-size: 8
-max-new-tokens: 1024
 eval-every: 100
 # These three keep the memory low.
 micro-tokens: 2048

@@ -36,7 +36,7 @@ class Compute:
     compiler: Compiler = field(default_factory=Compiler)
     recompute: bool = False  # whether each block runs again in the backward pass, to save memory
     decode_rows: int = 256  # the most replies that are generated at once
-    cache_shape: tuple[int, int] = (0, 0)  # the slots and the tokens in each that a whole run needs, if that is known
+    cache_shape: tuple[int, int] = (0, 0)  # the slots, and the most tokens in each, that a whole run needs, if known
 
 
 def with_fallback(compute: Compute, work: Callable[[], T]) -> T:

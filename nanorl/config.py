@@ -61,7 +61,8 @@ class Data:
     special_tokens: bool = False
     """Encode text such as <|im_end|> in the data as the special token. By default it stays text."""
     max_len: int = 1024
-    """The longest sample, in tokens. Where replies are sampled, the longest context that one may start from."""
+    """Truncate samples to this many tokens, and drop longer prompts. By default, the model's context, up to 32768, and
+    a longer row is dropped whole. Pretraining's default is 1024."""
     tokenize_fn: str | None = None
     """FILE.py:fn, where fn(row, tokenizer) returns input_ids and labels."""
     cache_dir: str = "~/.cache/nanorl"
@@ -80,13 +81,17 @@ class Training:
     """By default, one."""
     batch_size: int = 8
     """Samples, pairs or prompts a step, over all ranks."""
+    base_lr: float = 1.3e-5
+    """The peak learning rate for a model whose weight matrices have an RMS of 0.02."""
     lr: float = 2e-5
-    """The peak learning rate. The default is ten times larger with LoRA, and 1e-3 for a fresh model."""
+    """The peak learning rate. By default, --base-lr scaled to the model's RMS, and more with LoRA. A fresh
+    model gets 1e-3."""
     lr_floor: float = 0.1
     """The share of --lr at which the cosine ends. 1 keeps the learning rate constant."""
     warmup: int = 0
-    """Steps over which the learning rate rises linearly."""
+    """Steps over which the learning rate rises linearly. By default, 3% of them."""
     weight_decay: float = 0.0
+    """Norms and biases do not decay."""
     grad_clip: float = 1.0
     """The largest gradient norm."""
     seed: int = 0
@@ -119,7 +124,7 @@ class Losses:
     kd_temperature: float = 1.5
     """The temperature of that KL."""
     balance: float = 5e-4
-    """The weight of a mixture of experts' balance term."""
+    """The weight of a mixture of experts' balance term. By default, its router_aux_loss_coef, or else 5e-4."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +133,7 @@ class Rollouts:
 
     reward: tuple[str, ...] = ()
     """Any of: task, number, math, style, a reward model's folder, FILE.py:fn. They add up."""
-    reward_clip: float = 3.0
+    reward_clip: float = 0.0
     """A reward model's scores are clamped to ± this. 0 is off."""
     reward_workers: int | None = None
     """How many calls of a reward or an environment run at once. By default 1, or 32 for `async def`."""
@@ -139,7 +144,7 @@ class Rollouts:
     group_size: int = 6
     """Replies to each prompt."""
     max_new_tokens: int = 256
-    """The longest reply, or turn of an episode. The default is 256, but less on the built-in task."""
+    """The longest reply, or turn of an episode. By default 1024, or 4096 where the chat template thinks."""
     temperature: float = 0.8
     top_k: int = 0
     """0 is off."""
@@ -183,4 +188,7 @@ class Hardware:
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Hardware, Rollouts, Losses, Training, Data, Job):
-    """All settings, flat. The groups above are the sections of --help."""
+    """All settings, flat. The groups above are the sections of --help. The two fields below are not flags."""
+
+    automatic: tuple[str, ...] = ()  # the settings that were not given, and follow the model or a resumed checkpoint
+    truncates: bool = True  # whether a sample over --max-len is cut. If not, its row is dropped

@@ -87,14 +87,16 @@ def minibatches(run: Run, examples: list[Example], groups: list[Group], idle: li
     `idle` groups are expected to have no gradient. They are packed apart, so that their backward pass can be skipped.
     """
     require(len(groups) == len(examples), f"{len(groups)} groups need as many examples, not {len(examples)}")
+    layout = run.compute.layout
     updates: Updates = [[] for _ in range(run.cfg.minibatches)]
     kinds: dict[tuple[int, bool], list[Group]] = {}
     for example, group, skip in zip(examples, groups, idle or [False] * len(groups), strict=True):
         if trained := [sample for sample in group if sample.answer]:  # a reply may have been left out
-            parts = split_group(trained, run.compute.layout.width)
+            longest = max(len(sample.ids) for sample in trained)  # with a little more, a long prompt is not held twice
+            parts = split_group(trained, min(layout.width, max(layout.tokens, longest + longest // 8)))
             kinds.setdefault((example.index % len(updates), skip), []).extend(parts)
     for (number, skip), parts in kinds.items():
-        updates[number] += [replace(batch, backward=not skip) for batch in pack(parts, run.compute.layout)]
+        updates[number] += [replace(batch, backward=not skip) for batch in pack(parts, layout)]
     return updates
 
 

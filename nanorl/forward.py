@@ -31,7 +31,7 @@ LOGITS_AT_ONCE = {"cuda": 2**28, "cpu": 2**26}  # and 8 times as many in compile
 def transformer(
     model: Model, compute: Compute, ids: Tensor, positions: Tensor, real: Tensor, attentions: Iterable[Attention]
 ) -> tuple[Tensor, Tensor]:
-    """[T] -> [T,D], before the last norm, and the sum of the balance terms. `real` [T] is false on padding.
+    """[T] -> [T,D], before the last norm, and the experts' balance term. `real` [T] is false on padding.
 
     Training, prefill and decoding differ only in each layer's attention.
     """
@@ -42,7 +42,7 @@ def transformer(
 def blocks(model: Model, compute: Compute, x: Tensor, positions: Tensor, real: Tensor, attentions: Iterable) -> tuple:
     """`transformer` after the embedding. [T,D] -> [T,D]"""
 
-    def block(p: Params, x: Tensor, rope: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+    def block(p: Params, x: Tensor, rope: Tensor, attention: Attention) -> tuple[Tensor, list]:
         """One layer. Each half is compiled once, for all layers and lengths."""
         q, k, v = jit(qkv, compute)(model.arch, p, x, rope)
         routed = "mlp.gate.weight" in p  # an expert's share of the tokens has no fixed size, so it is not compiled
@@ -51,12 +51,23 @@ def blocks(model: Model, compute: Compute, x: Tensor, positions: Tensor, real: T
 
     recompute = compute.recompute and torch.is_grad_enabled()
     layer = partial(checkpoint, block, use_reentrant=False) if recompute else block
-    rope, balances = rope_table(model.arch, positions), []
+    rope, loads = rope_table(model.arch, positions), list[Tensor]()
     no_rope = rope_table(model.arch, 0 * positions) if model.arch.unrotated else rope
     for i, (p, attention) in enumerate(zip(layers(model.params), attentions)):
-        x, balance = layer(p, x, no_rope if i in model.arch.unrotated else rope, attention)
-        balances.append(balance)
-    return x, torch.stack(balances).float().sum()
+        x, load = layer(p, x, no_rope if i in model.arch.unrotated else rope, attention)
+        loads += load
+    return x, balance_term(model, loads) if loads else torch.zeros((), device=x.device)
+
+
+def balance_term(model: Model, loads: list[Tensor]) -> Tensor:
+    """X·Σ share·probability, which is 1 for an even load. Fedus et al. 2021, "Switch Transformers", arXiv:2101.03961.
+
+    It is summed over the layers. transformers pools their loads instead, and counts shares of the tokens.
+    """
+    shares, probs = torch.stack(loads).unbind(1)  # [L,X] each
+    if model.arch.pooled_balance:
+        shares, probs = model.arch.experts_per_token * shares.mean(0), probs.mean(0)
+    return probs.shape[-1] * (shares * probs).sum()
 
 
 def forward(model: Model, compute: Compute, batch: Batch) -> Outputs:
@@ -71,7 +82,8 @@ def forward(model: Model, compute: Compute, batch: Batch) -> Outputs:
         return transformer(model, compute, batch.ids, batch.positions, batch.segments > 0, attentions)
 
     if network := model.arch.network:
-        hidden, balance = network.forward(model, compute, batch), torch.zeros((), device=batch.ids.device)
+        result = network.forward(model, compute, batch)
+        hidden, balance = result if isinstance(result, tuple) else (result, torch.zeros((), device=result.device))
     else:
         x, balance = with_fallback(compute, run_blocks)
         hidden = rms_norm(model.arch, model.params["model.norm.weight"], x.index_select(0, batch.index))

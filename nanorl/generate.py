@@ -3,7 +3,7 @@
 import re
 import sys
 from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,11 +14,13 @@ from nanorl.envs.episodes import World, can_reset
 from nanorl.envs.rewards import load_rewards
 from nanorl.errors import blame, require
 from nanorl.io.files import load_function
+from nanorl.io.privacy import is_private
 from nanorl.io.terminal import printable, run_main, say
 from nanorl.kv_cache import Session
 from nanorl.model import Model
 from nanorl.rollout import Sampler, schedule
 from nanorl.run import Run
+from nanorl.runtime.defaults import context_of, reply_room
 from nanorl.runtime.evaluate import answer_questions
 from nanorl.runtime.flags import check_values, given_flags
 from nanorl.runtime.inputs import empty_rows, open_questions, with_chat_flags
@@ -48,12 +50,14 @@ class Flags(Config):
     decode_rows: int = 64
     """Prompts of --data that are answered at once."""
     max_len: int = 2**31
-    """The longest context that a turn may start from."""
+    """The longest context that a turn may start from. By default, the model's."""
+    max_new_tokens: int = 1024
+    """The longest reply. The default is 4096 where the chat template thinks."""
     out: str | None = None
     """A new JSONL file for the answers to --data, which nanorl.show prints."""
 
 
-AS_IN_TRAINING = "system max_new_tokens top_k top_p seed columns chat_template template_args special_tokens".split()
+AS_IN_TRAINING = "system top_k top_p seed columns chat_template template_args special_tokens".split()
 AS_IN_TRAINING += "eval_samples env max_turns reward_workers reward_clip model_impl base".split()
 
 
@@ -68,6 +72,7 @@ def stream_reply(model: Model, tokenizer: Tokenizer, run: Run, messages: list[di
     generator = torch.Generator().manual_seed(run.cfg.seed + len(messages))
     uniform = torch.rand(1, 1, run.cfg.max_new_tokens, generator=generator)
     prompt, stream, text = chat_ids(tokenizer, messages, generate=True), DecodeStream(skip_special_tokens=False), ""
+    require(len(prompt) <= run.cfg.max_len, f"the chat has {len(prompt):,} tokens, over --max-len {run.cfg.max_len:,}")
     for ((sequence,),) in schedule(model, run.compute, run.sampler, Session(), [prompt], uniform):  # at each token
         if (token := int(sequence.ids[-1])) in tokenizer.stops:
             break
@@ -94,14 +99,17 @@ def main(args: list[str]) -> None:
         model, tokenizer = Model(source.arch, frozen(read_weights(source), compute)), source.tokenizer
         if tokenizer.note:
             say(tokenizer.note)
-    sampler = Sampler(tokenizer.size, tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
+    lengths: dict = dict(max_len=context_of(source), max_new_tokens=reply_room(tokenizer))
+    cfg = replace(cfg, **lengths | given)
+    context = context_of(source) if cfg.max_len <= context_of(source) else Sampler.context
+    sampler = Sampler(tokenizer.size, tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p, context)
     run = Run(cfg=cfg, algo=ALGORITHMS["sft"], arch=model.arch, sampler=sampler, steps=0, compute=compute)
     if data:
         rewards, questions = load_rewards(cfg, compute, {}, {}, {}), open_questions(data, tokenizer, cfg, env)
         world = World(tokenizer, rewards, env)
-        metrics, records = answer_questions(run, world, model.params, questions, greedy=cfg.eval_samples > 0)
+        metrics, records, _ = answer_questions(run, world, model.params, questions, greedy=cfg.eval_samples > 0)
         say(f"{len(questions)} prompts:  {summary(metrics, sorted(metrics))}")
-        return append(Path(cfg.out), 0, records) if cfg.out else None
+        return append(Path(cfg.out), 0, records, any(map(is_private, cfg.data))) if cfg.out else None
     messages = [] if cfg.system is None else [{"role": "system", "content": cfg.system}]
     with suppress(EOFError), blame("the prompt is not UTF-8", UnicodeError):
         for text in iter(lambda: input("> "), None) if cfg.prompt is None else [cfg.prompt]:

@@ -4,7 +4,7 @@ A slot keeps them after its reply ends. A prompt that starts with the same token
 them over and reads only the rest. B is the number of slots, and S the most tokens in a slot.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -44,17 +44,12 @@ class Session:
 
 
 @contextmanager
-def open_cache(model: Model, compute: Compute, session: Session, rows: int, size: int, graphs: bool) -> Iterator:
-    """A cache for `rows` replies of `size` tokens. After an error it is dropped, since a slot may be half written."""
+def open_cache(model: Model, compute: Compute, session: Session, graphs: bool) -> Iterator[KVCache]:
+    """The session's cache. After an error it is dropped, since a slot may be half written."""
     home = session.lasting if graphs else session.passing
     key = tuple(tensor.data_ptr() for layer in layers(model.params) for tensor in layer.values())  # graphs read these
-    cache = home.pop(key, None)
+    cache = home.pop(key, None) or _empty(model, compute, session.version)
     session.lasting.clear()
-    if graphs:  # a cache that grew later would need new graphs
-        rows, size = max(rows, compute.cache_shape[0]), max(size, compute.cache_shape[1])
-    rows = max(min(rows, compute.decode_rows), 2)  # the compiler treats a size of 1 as a case of its own
-    if not cache or rows > len(cache.ids) or size > cache.ids.shape[1]:
-        cache = _larger(cache, model, compute, rows, size + -size % 16, session.version)
     if cache.version is not session.version:
         for layer in cache.kv:
             layer.zero_()  # a NaN that other weights left would get through the mask
@@ -63,19 +58,23 @@ def open_cache(model: Model, compute: Compute, session: Session, rows: int, size
     home[key] = cache
 
 
-def _larger(old: KVCache | None, model: Model, compute: Compute, rows: int, size: int, version: object) -> KVCache:
-    """A new cache of at least this shape, with the contents of the `old` one."""
-    (had_rows, had_size), network = old.ids.shape if old else (0, 0), model.arch.network
-    rows, size, width = max(rows, had_rows), max(size, had_size), 2 * len(model.arch.frequencies)
+def _empty(model: Model, compute: Compute, version: object) -> KVCache:
+    network, width = model.arch.network, 2 * len(model.arch.frequencies)
     own = ((len(p["self_attn.k_proj.weight"]) // width, width) for p in layers(model.params))
     zeros = partial(torch.zeros, dtype=compute.dtype, device=compute.layout.device)
-    kv = [zeros(2, rows, h, size, e) for h, e in (network.kv_shapes if network else own)]
-    ids = np.full((rows, size), -1)
-    if old:
-        ids[:had_rows, :had_size], version = old.ids, old.version
-        for layer, before in zip(kv, old.kv):
-            layer[:, :had_rows, :, :had_size] = before
-    return KVCache(kv, ids, zeros(rows, model.params[EMBEDDING].shape[1]), zeros(rows, dtype=torch.long), version)
+    kv = [zeros(2, 0, h, 0, e) for h, e in (network.kv_shapes if network else own)]
+    x, at = zeros(0, model.params[EMBEDDING].shape[1]), zeros(0, dtype=torch.long)
+    return KVCache(kv, np.zeros((0, 0), int), x, at, version)
+
+
+def grow_(cache: KVCache, slots: int, size: int) -> None:
+    """Make room for this many slots of this many tokens. One layer is copied at a time, to save memory."""
+    more_slots, more_tokens = max(slots - len(cache.ids), 0), max(size - cache.ids.shape[1], 0)
+    cache.graphs, cache.pool = {}, None  # they point into the old tensors
+    cache.ids = np.pad(cache.ids, [(0, more_slots), (0, more_tokens)], constant_values=-1)
+    cache.x, cache.at = F.pad(cache.x, (0, 0, 0, more_slots)), F.pad(cache.at, (0, more_slots))
+    for i, layer in enumerate(cache.kv):
+        cache.kv[i] = F.pad(layer, (0, 0, 0, more_tokens, 0, 0, 0, more_slots))
 
 
 def on_device(compute: Compute, *arrays: Any) -> list[Tensor]:
@@ -131,6 +130,13 @@ def _read_(model: Model, compute: Compute, cache: KVCache, slots: Any, starts: n
     else:
         transformer(model, compute, ids, at, ids >= 0, attentions)
     return count
+
+
+def attentions_of(compute: Compute, cache: KVCache, rows: int, span: int) -> list[Callable]:
+    """Each layer's attention, for one new token in each of the first `rows` slots."""
+    at = cache.at[:rows]
+    places, mask = (torch.arange(rows, device=at.device), at), causal_mask(compute, cache, at[:, None], span)
+    return [partial(attend_, layer, slice(rows), places, mask) for layer in cache.kv]
 
 
 def causal_mask(compute: Compute, cache: KVCache, positions: Tensor, span: int) -> Tensor:

@@ -6,10 +6,13 @@ An adapter is a dict with peft's names. `base | adapter` is a model that can run
 import numpy as np
 import torch
 
+from nanorl.config import Config
 from nanorl.errors import require
 from nanorl.model import EMBEDDING, Params
 
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite peft's name, these replace the base's rows
+USUAL_RMS = 0.02  # the size of weights that --base-lr, and most published learning rates, are meant for
+LORA_RATE = 10  # an adapter's default learning rate over the full model's
 
 
 def new_adapter(base: Params, rank: int, targets: tuple[str, ...], seed: int) -> Params:
@@ -35,10 +38,11 @@ def new_token_rows(base: Params, ids: tuple[int, ...]) -> Params:
     return {name.removesuffix(".weight") + TOKEN_ROWS: base[name][list(ids)] for name in tables}
 
 
-def token_rate(rows: torch.Tensor, lr: float) -> float:
-    """Scale the learning rate by the embedding's RMS over 0.02, the size of weights that learning rates suit."""
+def token_rate(rows: torch.Tensor, lr: float, cfg: Config) -> float:
+    """Scale the learning rate by the rows' RMS over that of the weights which it is meant for."""
+    scaled = cfg.lr / (cfg.base_lr * LORA_RATE) if "lr" in cfg.automatic and cfg.lr else 1
     rows = rows.full_tensor() if hasattr(rows, "full_tensor") else rows  # under --shard, a rank has only some
-    return lr * max(float(rows.square().mean().sqrt()) / 0.02, 1)
+    return lr * max(float(rows.square().mean().sqrt()) / (USUAL_RMS * scaled), 1)
 
 
 def with_token_rows(params: Params, ids: tuple[int, ...]) -> Params:

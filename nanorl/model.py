@@ -29,7 +29,7 @@ class Network:
     Both functions give the hidden states that `head(params)` turns into logits. docs/forking.md has an example.
     """
 
-    forward: Callable  # (model, compute, batch) -> [N,D], at the batch's trained tokens
+    forward: Callable  # (model, compute, batch) -> [N,D] at the trained tokens, or that and a balance term
     step: Callable  # (model, compute, ids, positions, attentions) -> [T,D]. Each of `attentions` has a layer's KV cache
     kv_shapes: list[tuple[int, int]]  # for each of those layers, the number of key heads and their width
     decode: Callable | None = None  # replaces the sampler's scheduler, for a model whose state is not keys and values
@@ -45,6 +45,7 @@ class Arch:
     renormalise: bool = False  # whether the chosen experts' weights are scaled to sum to 1
     unrotated: tuple[int, ...] = ()  # the layers without RoPE
     network: Network | None = None  # other code, which runs in place of this file's
+    pooled_balance: bool = False  # see `balance_term` in forward.py
 
 
 @dataclass(frozen=True)
@@ -103,10 +104,9 @@ def mlp(p: Params, name: str, x: Tensor) -> Tensor:
 
 
 def mixture(arch: Arch, p: Params, x: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """Send each token through its top experts; padding has no weight. [T,D], [T] -> [T,D] and the balance term.
+    """Send each token through its top experts; padding has no weight. [T,D], [T] -> [T,D] and the load.
 
-    That is (number of experts)·Σ f·P, with f an expert's share of the tokens and P its mean probability: 1 when even.
-    Fedus et al. 2021, "Switch Transformers", arXiv:2101.03961.
+    The load [2,X] has each of the X experts' share of the choices, and its mean probability.
     """
     probs = linear(p, "mlp.gate", x).float().softmax(-1) * real[:, None]
     weights, chosen = probs.topk(arch.experts_per_token)
@@ -119,15 +119,15 @@ def mixture(arch: Arch, p: Params, x: Tensor, real: Tensor) -> tuple[Tensor, Ten
     shares = x.index_select(0, token).split(counts)
     outputs = torch.cat([mlp(p, f"mlp.experts.{i}", share) for i, share in enumerate(shares) if len(share)])
     y = torch.zeros_like(x).index_add_(0, token, outputs * weights.view(-1, 1)[order].to(x.dtype))
-    return y, probs.shape[1] * (routed.sum(0) / routed.sum() * probs.sum(0) / real.sum()).sum()
+    return y, torch.stack([routed.sum(0) / routed.sum(), probs.sum(0) / real.sum()])
 
 
-def after_attention(arch: Arch, p: Params, x: Tensor, attended: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """The rest of a block. [T,D], [T,H·E], [T] -> [T,D] and the balance term."""
+def after_attention(arch: Arch, p: Params, x: Tensor, attended: Tensor, real: Tensor) -> tuple[Tensor, list]:
+    """The rest of a block. [T,D], [T,H·E], [T] -> [T,D], and a list with the experts' load if it has experts."""
     x = x + linear(p, "self_attn.o_proj", attended)
     normed = rms_norm(arch, p["post_attention_layernorm.weight"], x)
-    y, balance = mixture(arch, p, normed, real) if "mlp.gate.weight" in p else (mlp(p, "mlp", normed), x.new_zeros(()))
-    return x + y, balance
+    y, *load = mixture(arch, p, normed, real) if "mlp.gate.weight" in p else [mlp(p, "mlp", normed)]
+    return x + y, load
 
 
 def layers(params: Params) -> list[Params]:

@@ -60,11 +60,13 @@ def adamw_init(params: Params) -> dict[str, Params]:
 def adamw_update_(params: Params, grads: Params, state: dict, rates: dict[str, float], count: int, cfg: Config) -> dict:
     """Update the tensors that `state` has, by torch's fused kernel. Loshchilov and Hutter 2017, arXiv:1711.05101."""
     settings: dict = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, fused=True)
-    for lr in {rates[name] for name in state["mean"]}:
-        names = [name for name in state["mean"] if rates[name] == lr]
+    decays = {name: p.ndim > 1 and "norm" not in name and "bias" not in name for name, p in params.items()}
+    groups = {name: (rates[name], cfg.weight_decay * decays[name]) for name in state["mean"]}
+    for lr, decay in set(groups.values()):
+        names = [name for name in groups if groups[name] == (lr, decay)]
         p, g, mean, square = ([tree[n] for n in names] for tree in (params, grads, state["mean"], state["square"]))
         counts = list(torch.full((len(names),), float(count), device=p[0].device))
-        adamw(p, g, mean, square, [], counts, lr=lr, weight_decay=cfg.weight_decay, **settings)
+        adamw(p, g, mean, square, [], counts, lr=lr, weight_decay=decay, **settings)
     return state
 
 
@@ -78,7 +80,7 @@ def new_state(params: Params, optimizer: Optimizer = ADAMW) -> State:
 def update_(optimizer: Optimizer, state: State, grads: Params, lr: float, critic_lr: float, cfg: Config) -> None:
     """One step of the optimiser. The critic and LoRA's token rows have learning rates of their own."""
     rates = {name: critic_lr if name.startswith(CRITIC) else lr for name in state.params}
-    rates |= {name: token_rate(rows, lr) for name, rows in state.params.items() if TOKEN_ROWS in name}
+    rates |= {name: token_rate(rows, lr, cfg) for name, rows in state.params.items() if TOKEN_ROWS in name}
     update = optimizer.update if mesh_of(state.params) is None else partial(sharded_update_, optimizer.update)
     with state.lock:  # waits for a save that has begun
         state.can_be_saved = False

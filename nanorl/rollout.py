@@ -14,12 +14,13 @@ from torch import Tensor
 
 from nanorl.compute import Compute, jit, with_fallback
 from nanorl.forward import blocks
-from nanorl.kv_cache import KVCache, Session, attend_, causal_mask, copy_slots_, load_prompts_, on_device, open_cache
+from nanorl.kv_cache import KVCache, Session, attentions_of, copy_slots_, grow_, load_prompts_, on_device, open_cache
 from nanorl.losses import logprobs
 from nanorl.model import EMBEDDING, Model, head, rms_norm, unembed
 from nanorl.sampling import apply_temperature, sample_logits
 
 Prompts = list[np.ndarray]
+TOKENS_AT_ONCE = 16  # with CUDA graphs, since reading a token makes the host wait
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Sampler:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    context: int = 2**31  # a reply is cut off where it would fill the model's context
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Reply:
 
 
 Generate = Callable[[Prompts, Tensor], list[list[Reply]]]  # as `torch_rollout`, with its first four arguments given
+
+
+def room_after(prompt: np.ndarray, sampler: Sampler, limit: int) -> int:
+    """The most tokens in a reply. Servers want the context's last place to stay free."""
+    return max(min(limit, sampler.context - len(prompt) - 1), 1)
 
 
 def trim(ids: list[int], logprobs: list[float], stops: tuple[int, ...]) -> Reply:
@@ -80,15 +87,22 @@ def schedule(
     model: Model, compute: Compute, sampler: Sampler, session: Session, prompts: Prompts, uniform: Tensor
 ) -> Iterator[list[list[Decoding]]]:
     """Yields each prompt's sequences whenever they have grown. The running ones have the first slots, in order."""
-    groups = [[Decoding(np.asarray(ids), u) for u in draws] for ids, draws in zip(prompts, uniform.cpu().numpy())]
+    draws = [u[:, : room_after(ids, sampler, u.shape[1])] for ids, u in zip(prompts, uniform.cpu().numpy())]
+    groups = [[Decoding(np.asarray(ids), u) for u in its] for ids, its in zip(prompts, draws)]
     waiting, running = [sequence for group in groups for sequence in group], list[Decoding]()
     if model.arch.network and model.arch.network.decode:
         yield from (groups for _ in model.arch.network.decode(model, compute, sampler, waiting))
         return
-    longest = max((len(s.ids) + len(s.uniform) for s in waiting), default=0)
-    with open_cache(model, compute, session, len(waiting), longest, _can_capture(model, compute)) as cache:
+    graphs = _can_capture(model, compute)
+    slots, most = compute.cache_shape if graphs else (0, 0)  # the whole run's, since growing needs new graphs
+    slots = max(min(max(slots, len(waiting)), compute.decode_rows), 2)  # the compiler treats 1 as a case of its own
+    most = max([most, *(len(s.ids) + len(s.uniform) for s in waiting)])
+    with open_cache(model, compute, session, graphs) as cache:
         while waiting or running:
             free = compute.decode_rows - len(running)
+            needed = max(len(s.ids) + len(s.uniform[:TOKENS_AT_ONCE]) for s in running + waiting[:free])
+            if needed > cache.ids.shape[1] or slots > len(cache.ids):  # it doubles as the replies grow
+                grow_(cache, slots, min(_round_up(needed, 256 if graphs else 16), most + -most % 16))
             load_prompts_(model, compute, cache, {slot: s.ids for slot, s in enumerate(waiting[:free], len(running))})
             running, waiting = running + waiting[:free], waiting[free:]
             _decode_(model, compute, sampler, cache, running)
@@ -104,9 +118,9 @@ def schedule(
 
 
 def _decode_(model: Model, compute: Compute, sampler: Sampler, cache: KVCache, running: list[Decoding]) -> None:
-    """Add a token to each sequence. With CUDA graphs, add up to 16, since reading them makes the host wait."""
+    """Add a token to each sequence. With CUDA graphs, add up to TOKENS_AT_ONCE."""
     graphs, live, (slots, size) = _can_capture(model, compute), len(running), cache.ids.shape
-    count = min(16 if graphs else 1, *(len(s.uniform) for s in running))
+    count = min(TOKENS_AT_ONCE if graphs else 1, *(len(s.uniform) for s in running))
     # Graphs need few shapes, so the step then runs on some spare rows, and attends over a longer span.
     rows = min(_round_up(live, 8), slots) if graphs or compute.compiler.on else live
     span = max(len(s.ids) for s in running) + count - 1
@@ -119,7 +133,7 @@ def _decode_(model: Model, compute: Compute, sampler: Sampler, cache: KVCache, r
     picked = []  # each step's tokens [B] and their log-probs [B]
     for t in range(count):
         if network := model.arch.network:
-            x = network.step(model, compute, tokens, cache.at[:rows], _attentions(compute, cache, *shape))
+            x = network.step(model, compute, tokens, cache.at[:rows], attentions_of(compute, cache, *shape))
         else:
             x = cache.x[:rows].copy_(F.embedding(tokens, model.params[EMBEDDING]))
             cache.graphs.get(shape, step_)()
@@ -145,14 +159,7 @@ def _decode_blocks_(model: Model, compute: Compute, cache: KVCache, rows: int, s
     A CUDA graph captures this. It has neither the embedding, which LoRA may replace, nor the sampler's settings.
     """
     x, at = cache.x[:rows], cache.at[:rows]
-    x.copy_(blocks(model, compute, x, at, at >= 0, _attentions(compute, cache, rows, span))[0])
-
-
-def _attentions(compute: Compute, cache: KVCache, rows: int, span: int) -> list[Callable]:
-    """Each layer's attention, for one new token in each of the first `rows` slots."""
-    at = cache.at[:rows]
-    places, mask = (torch.arange(rows, device=at.device), at), causal_mask(compute, cache, at[:, None], span)
-    return [partial(attend_, layer, slice(rows), places, mask) for layer in cache.kv]
+    x.copy_(blocks(model, compute, x, at, at >= 0, attentions_of(compute, cache, rows, span))[0])
 
 
 def capture_graph(step_: Callable[[], None], cache: KVCache) -> Callable[[], None]:

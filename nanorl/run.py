@@ -19,7 +19,7 @@ from nanorl.distributed import gather
 from nanorl.errors import UserError
 from nanorl.forward import Outputs, detached, forward, sampled_logprobs, scores
 from nanorl.kv_cache import Session
-from nanorl.lora import with_token_rows
+from nanorl.lora import LORA_RATE, with_token_rows
 from nanorl.model import Arch, Model, Params
 from nanorl.optim import ADAMW, Optimizer, split_critic
 from nanorl.packing import Batch, Group, per_token
@@ -77,6 +77,7 @@ class Algorithm:
     critic: bool = False  # a value model trains beside the policy
     teacher: bool = False  # `run.teacher` is --teacher
     classifier: bool = False  # the output layer gives one score, not logits
+    lora_rate: float = LORA_RATE  # up to rank 16, an adapter's default learning rate over the full model's
     defaults: dict = field(default_factory=dict)  # its defaults for existing flags
     flags: dict = field(default_factory=dict)  # its own flags, each with a default, which also gives the type
 

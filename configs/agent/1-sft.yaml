@@ -7,4 +7,4 @@ env: docs/examples/calculator.py:Calculator # offers its tool in each row
 out: runs/agent/sft
 steps: 10
 batch-size: 4
-lr: 1e-4
+base-lr: 1e-5

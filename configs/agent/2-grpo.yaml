@@ -14,6 +14,5 @@ max-turns: 2
 max-new-tokens: 56
 temperature: 1.2 # SFT leaves the model sure of its wrong guesses
 beta: 0.0
-lr: 2e-5
 lr-floor: 0.3
 decode-rows: 100

@@ -10,6 +10,6 @@ group-size: 8
 max-new-tokens: 32
 temperature: 1.0
 beta: 0.0
-lr: 1e-5
+base-lr: 1e-6
 lr-floor: 1.0
 decode-rows: 100

@@ -15,4 +15,5 @@ data: dataset/pretrain.jsonl
 max-len: 512
 batch-size: 256
 lr: 5e-4
+warmup: 0
 out: runs/minimind/pretrain-moe

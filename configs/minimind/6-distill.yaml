@@ -4,4 +4,5 @@ teacher: runs/minimind/grpo/model
 data: dataset/sft.jsonl
 batch-size: 32
 lr: 5e-6
+warmup: 0
 out: runs/minimind/distill

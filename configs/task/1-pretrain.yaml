@@ -5,6 +5,6 @@ shape: {hidden_size: 128, intermediate_size: 384, num_hidden_layers: 3}
 tokenizer: runs/task/tokenizer
 steps: 300
 batch-size: 32
-lr: 2e-3
+base-lr: 2e-3
 warmup: 20
 out: runs/task/pretrain

@@ -2,6 +2,6 @@ algo: sft
 model: runs/task/pretrain/model
 steps: 220
 batch-size: 32
-lr: 7e-4
+base-lr: 6e-4 # far above the default, since this model has almost all still to learn
 warmup: 10
 out: runs/task/sft

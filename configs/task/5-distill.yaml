@@ -5,6 +5,5 @@ tokenizer: runs/task/tokenizer
 teacher: runs/task/grpo/model
 steps: 900
 batch-size: 16
-lr: 1e-3
 warmup: 20
 out: runs/task/distill

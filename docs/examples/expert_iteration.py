@@ -26,7 +26,7 @@ ALGORITHMS["expert-iteration"] = replace(
     prepare=prepare_best,
     loss=next_token_loss,
     reference=False,
-    defaults=dict(lr=2e-5, batch_size=4, steps=18),
+    defaults=dict(base_lr=2e-6, batch_size=4, steps=18),
     flags=dict(min_reward=0.0),
 )
 

@@ -37,7 +37,7 @@ def kto_loss(run, out, batch):
     return {"loss": 1 - (sign * run.cfg.beta * (log_ratio - batch.extra["kl"])).sigmoid()}
 
 
-defaults = dict(lr=1e-5, beta=0.1, steps=30)
+defaults = dict(base_lr=1e-6, beta=0.1, steps=30)
 ALGORITHMS["kto"] = Algorithm(encode_labelled, prepare_kto, kto_loss, per_sample, reference=True, defaults=defaults)
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ def orpo_loss(run, out, batch):
     return {"loss": loss, "nll": nll, "log_odds_ratio": log_odds_ratio}
 
 
-ALGORITHMS["orpo"] = Algorithm(encode_pair, prepare_rows, orpo_loss, per_pair, defaults=dict(beta=0.1, steps=30))
+defaults = dict(base_lr=2e-6, beta=0.1, steps=30)
+ALGORITHMS["orpo"] = Algorithm(encode_pair, prepare_rows, orpo_loss, per_pair, defaults=defaults)
 
 if __name__ == "__main__":
     cli("--algo", "orpo")

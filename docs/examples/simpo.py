@@ -17,9 +17,8 @@ def simpo_loss(run, out, batch):
     return {"loss": bradley_terry_loss(margin - run.cfg.gamma), "margin": margin}
 
 
-ALGORITHMS["simpo"] = Algorithm(
-    encode_pair, prepare_rows, simpo_loss, per_pair, defaults=dict(lr=1e-5, beta=2.0, steps=30), flags=dict(gamma=1.0)
-)
+defaults, flags = dict(base_lr=1e-6, beta=2.0, steps=30), dict(gamma=1.0)
+ALGORITHMS["simpo"] = Algorithm(encode_pair, prepare_rows, simpo_loss, per_pair, defaults=defaults, flags=flags)
 
 if __name__ == "__main__":
     cli("--algo", "simpo")

@@ -63,22 +63,35 @@ def attention(layer: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, 
     return rearrange(attended, "t (h e) -> 1 t h e", e=width)[..., :narrower], None
 
 
+def as_row(ids: Tensor, positions: Tensor, attentions: Iterable) -> dict:
+    """The module's inputs. With a mask, transformers does not look for packed samples by itself."""
+    row = dict(input_ids=ids[None], position_ids=positions[None], attention_mask=torch.ones_like(ids)[None])
+    return row | {"attentions": iter(attentions)}
+
+
 def packed_step(model: Model, compute: Compute, ids: Tensor, positions: Tensor, attentions: Iterable) -> Tensor:
-    """[T] -> [T,D]. With a mask of ones, transformers does not look for packed samples by itself."""
-    row: dict = dict(input_ids=ids[None], position_ids=positions[None], attention_mask=torch.ones_like(ids)[None])
-    return call(model, compute, **row, attentions=iter(attentions))[1][0]
+    """[T] -> [T,D]"""
+    return call(model, compute, **as_row(ids, positions, attentions))[1][0]
 
 
-def packed_forward(model: Model, compute: Compute, batch: Batch) -> Tensor:
-    """[N,D]"""
+def balanced_call(model: Model, compute: Compute, real: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
+    """The hidden states [B,T,D], and the model's own balance term over the `real` tokens [B,T], or 0."""
+    routing: dict = dict(attention_mask=real.long(), output_router_logits=True) if model.arch.experts_per_token else {}
+    output, hidden = call(model, compute, **inputs | routing)
+    return hidden, torch.as_tensor(output.get("aux_loss", 0), dtype=torch.float32, device=real.device)
+
+
+def packed_forward(model: Model, compute: Compute, batch: Batch) -> tuple[Tensor, Tensor]:
+    """[N,D], and the balance term."""
 
     @cache
     def within(window: int) -> Callable:
         slides = 0 < window <= batch.positions.max()
         return sliding_attention(compute, batch, window) if slides else packed_attention(model.arch, compute, batch)
 
-    attentions = repeat(lambda q, k, v, window: within(window)(q, k, v))
-    return packed_step(model, compute, batch.ids, batch.positions, attentions).index_select(0, batch.index)
+    row = as_row(batch.ids, batch.positions, repeat(lambda q, k, v, window: within(window)(q, k, v)))
+    hidden, balance = balanced_call(model, compute, batch.segments[None] > 0, **row)
+    return hidden[0].index_select(0, batch.index), balance
 
 
 def sliding_attention(compute: Compute, batch: Batch, window: int) -> Callable:
@@ -96,29 +109,32 @@ def sliding_attention(compute: Compute, batch: Batch, window: int) -> Callable:
 # ── The plain way: one sample to a row. Recurrent layers would carry one packed sample into the next ──
 
 
-def hidden_states(model: Model, compute: Compute, rows: list[Tensor]) -> list[Tensor]:
-    """[T] -> [T,D] for each row. Rows of about one length share a call, padded on the right, where no token looks."""
-    waiting, states = sorted(range(len(rows)), key=lambda i: -len(rows[i])), dict[int, Tensor]()
+def hidden_states(model: Model, compute: Compute, rows: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """[T] -> [T,D] for each row, and the balance term. Rows of about one length share a call, padded on the right."""
+    waiting = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
+    states, balances = dict[int, Tensor](), list[Tensor]()
     while waiting:
         longest = len(rows[waiting[0]])
         alike = [i for i in waiting if len(rows[i]) >= 0.8 * longest][: max(compute.layout.tokens // longest, 1)]
-        ids, waiting = pad_sequence([rows[i] for i in alike], batch_first=True), waiting[len(alike) :]
-        states |= dict(zip(alike, call(model, compute, input_ids=ids)[1]))
-    return [states[i][: len(row)] for i, row in enumerate(rows)]
+        ids, waiting = pad_sequence([rows[i] for i in alike], True, -1), waiting[len(alike) :]
+        hidden, balance = balanced_call(model, compute, ids >= 0, input_ids=ids.clamp(min=0))
+        states, balances = states | dict(zip(alike, hidden)), balances + [balance] * len(alike)
+    return [states[i][: len(row)] for i, row in enumerate(rows)], torch.stack(balances).mean()
 
 
-def plain_forward(model: Model, compute: Compute, batch: Batch) -> Tensor:
-    """[N,D]. Each branch of the packed batch becomes a row, with a copy of its parent in front."""
+def plain_forward(model: Model, compute: Compute, batch: Batch) -> tuple[Tensor, Tensor]:
+    """[N,D], and the balance term. Each branch of the batch becomes a row, after a copy of its parent."""
     segments, parents = torch.stack([batch.segments, batch.parents]).cpu().numpy()
     branches = dict(zip(segments[segments > parents], parents[segments > parents]))
     rows = [np.flatnonzero((segments == parent) | (segments == own)) for own, parent in branches.items()]
     places = np.concatenate(rows)  # where each token of the rows lies in the batch
     among_rows = np.zeros_like(segments)
     among_rows[places] = np.arange(len(places))
-    if len(places) > 1.5 * compute.layout.width:  # the copies would take far more memory than a micro-batch may
+    if len(places) > 1.5 * max(compute.layout.tokens, len(segments)):  # the copies would take far more memory
         compute = replace(compute, recompute=True)
     ids = batch.ids[places].split([len(row) for row in rows])
-    return torch.cat(hidden_states(model, compute, list(ids)))[batch.index.new_tensor(among_rows)[batch.index]]
+    states, balance = hidden_states(model, compute, list(ids))
+    return torch.cat(states)[batch.index.new_tensor(among_rows)[batch.index]], balance
 
 
 def decode_(read: Callable, model: Model, compute: Compute, sampler: Sampler, sequences: list[Decoding]) -> Iterator:
@@ -161,7 +177,7 @@ def read_with_cache(model: Model, compute: Compute, running: list[Decoding], kep
 def read_without_cache(model: Model, compute: Compute, running: list[Decoding], kept: dict) -> Tensor:
     """The same, by reading every sequence again from its start."""
     rows = [torch.as_tensor(s.ids, device=compute.layout.device) for s in running]
-    return torch.stack([states[-1] for states in hidden_states(model, compute, rows)])
+    return torch.stack([states[-1] for states in hidden_states(model, compute, rows)[0]])
 
 
 # ── Choosing ──

@@ -249,7 +249,7 @@ def grade(world: World, examples: list[Example], episodes: Episodes) -> tuple[Re
 
 
 def reward_records(world: World, examples: list[Example], episodes: list) -> Records:
-    """Rewards get the last reply and the row. With --env, the row has the whole conversation as "episode"."""
+    """Rewards get the last reply and the row, which says if that was "cut_off". With --env it has the "episode"."""
     records: Records = [[] for _ in examples]
     scored, rows = [], []
     for example, group, its_records in zip(examples, episodes, records, strict=True):
@@ -267,7 +267,7 @@ def reward_records(world: World, examples: list[Example], episodes: list) -> Rec
             record |= dict(finished=not episode.cut_off, truncated=episode.cut_off and not episode.out_of_turns)
             record |= (dict(turns=episode.turns, env=episode.numbers) if world.env else {}) | chat
             scored.append((record, episode))
-            rows.append(row | chat)
+            rows.append(row | chat | {"cut_off": episode.ids[-1] not in world.tokenizer.stops})
     parts = score(world.rewards, [record["reply"] for record, _ in scored], rows, [e.in_reasoning for _, e in scored])
     for (record, episode), part in zip(scored, parts):
         record["rewards"] = part if episode.reward is None else {"env": episode.reward} | part

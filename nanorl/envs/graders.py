@@ -193,11 +193,11 @@ def answer_of(row: dict) -> str:
 
 
 def number_reward(completion: str, row: dict) -> float:
-    """1 if the reply's final answer is the number that the row's "answer" gives, else 0."""
+    """1 if the reply's final answer is the number that the row's "answer" gives. One that was cut off has none."""
     right, given = number_in(final_answer(answer := answer_of(row), whole=True)), final_number(completion)
     if right is None or is_ambiguous(answer):
         raise UserError(f'"answer" has no number that is plainly its one result: {answer[-60:]!r}. Try --reward math')
-    return float(given is not None and same_number(given, right))
+    return float(given is not None and same_number(given, right) and not row.get("cut_off"))
 
 
 def plain_number(answer: str) -> Fraction | None:
@@ -252,7 +252,8 @@ def compare_plainly(right: str, given: str) -> bool | None:
 
 def math_rewards(completions: list[str], rows: list[dict]) -> list[float | None]:
     """1 for each reply whose final answer is mathematically equivalent to its row's "answer", else 0."""
-    pairs = [(right_answer(row), final_answer(text)) for text, row in zip(completions, rows)]
+    answers = ["" if row.get("cut_off") else final_answer(text) for text, row in zip(completions, rows)]
+    pairs = list(zip(map(right_answer, rows), answers))
     verdicts = {pair: compare_plainly(*pair) for pair in pairs}
     hard = [pair for pair, verdict in verdicts.items() if verdict is None]
     verdicts |= zip(hard, equivalent([(as_box(right), as_box(given)) for right, given in hard]))

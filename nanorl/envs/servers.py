@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from nanorl.io.terminal import hidden_url, say, waiting_for
 from nanorl.model import Params
 from nanorl.optim import split_critic
 from nanorl.packing import Updates, distinct, per_token
-from nanorl.rollout import Generate, Prompts, Reply, Sampler, trim
+from nanorl.rollout import Generate, Prompts, Reply, Sampler, room_after, trim
 from nanorl.rounding import rounded
 from nanorl.run import Run, infer, policy, policy_logprobs
 from nanorl.weights.adapters import merge
@@ -37,7 +38,8 @@ certificates = cache(partial(httpx.create_ssl_context, trust_env=False))  # else
 
 def request(cfg: Config, path: str, body: dict | None = None, timeout: float | None = None) -> httpx.Response:
     """One GET, or with a body one POST. Only a connection that fails or drops is tried again."""
-    key, url = api_key(cfg), f"{cfg.rollout_url}".rstrip("/") + path
+    address, mark, query = f"{cfg.rollout_url}".partition("?")
+    key, url = api_key(cfg), address.rstrip("/") + path + mark + query
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     options: dict = dict(json=body, headers=headers, timeout=timeout or cfg.rollout_timeout, trust_env=False)
     for attempt in range(TRIES):
@@ -157,7 +159,9 @@ def server_engine(source: ModelSpec, world: World, run: Run, params: Params) -> 
 
     def ask(prompts: Prompts, uniform: Tensor) -> list[list[Reply]]:
         _, group, limit = uniform.shape  # the server draws its own random numbers
-        replies = request_replies(run.cfg, run.sampler, [ids.tolist() for ids in prompts], group, limit)
+        replies = []
+        for room, some in groupby(prompts, lambda ids: room_after(ids, run.sampler, limit)):
+            replies += request_replies(run.cfg, run.sampler, [ids.tolist() for ids in some], group, room)
         return [replies[i : i + group] for i in range(0, len(replies), group)]
 
     return ask

@@ -23,7 +23,7 @@ from nanorl.errors import UserError, is_out_of_memory
 
 PATIENCE = 30.0  # seconds before a wait is reported
 GRACE = 5  # seconds that the user's code gets to end, once the run has been stopped
-HIDDEN = "***@"
+HIDDEN = "***"
 
 
 def printable(text: str) -> str:
@@ -32,13 +32,16 @@ def printable(text: str) -> str:
 
 
 def without_passwords(text: str) -> str:
-    """`text` with the user and password of each URL hidden."""
-    return re.sub(r"(?<=://)[^/\s]*@", HIDDEN, text)
+    """`text` with the user, the password and the query of each URL hidden."""
+    text = re.sub(r"(://[^\s?]*\?)[^\s'\"]*[^\s'\".,:]", rf"\1{HIDDEN}", text)
+    return re.sub(r"(?<=://)[^/\s]*@", f"{HIDDEN}@", text)
 
 
 def hidden_url(url: str) -> str:
     """The same for a text that is one URL, whose password may hold any character."""
-    return re.sub(r"^(\w+://)?.*@", rf"\1{HIDDEN}", url, flags=re.DOTALL)
+    if re.search(r"(?s)\?.*@", url):  # either the password has a ?, or the query an @
+        return re.sub(r"(?s)^(\w+://)?.*", rf"\1{HIDDEN}", url, count=1)
+    return re.sub(r"(?s)\?.*", f"?{HIDDEN}", re.sub(r"(?s)^(\w+://)?.*@", rf"\1{HIDDEN}@", url))
 
 
 class Lenient:

@@ -151,6 +151,8 @@ def show_estimate(run: Run, folder: Folder) -> None:
     for name, size in parts.items():
         if size:
             say(f"  {size / GIB:6.2f}  {name}")
+    if run.algo.samples:
+        say("That is if all replies reach their limits. Shorter ones take less.")
     split = replace(run, cfg=replace(run.cfg, shard=True))
     totals = [f"{sum(estimate(split, folder, ranks).values()) / GIB:.1f} GiB on {ranks}" for ranks in (2, 8)]
     say(f"With --shard: {' ranks, '.join(totals)}.")

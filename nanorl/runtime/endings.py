@@ -1,4 +1,4 @@
-"""How a run ends early: by a signal, by an error, or because it has diverged.
+"""How a run ends early: by a signal, by an error, or because it has diverged or collapsed.
 
 The state can be saved until a step's first update, and again from the step's end. In between, a signal waits, and an
 error leaves only the last checkpoint.
@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from threading import Event, Thread, current_thread, main_thread
 
 from nanorl.distributed import gather, local_part, rank
@@ -20,6 +21,7 @@ from nanorl.io.processes import on_first_rank
 from nanorl.io.terminal import EXPECTED, Stopped, say, show
 from nanorl.optim import State
 from nanorl.run import Run
+from nanorl.runtime.collapse import Collapse, require_no_collapse
 from nanorl.runtime.folder import METRICS_LOG, Folder, is_writer, save, write_checkpoint
 from nanorl.runtime.report import NO_GRADIENT, how_to_resume, lacks_gradient, read_log
 
@@ -86,13 +88,14 @@ LOWER_THE_RATE = (
 DIVERGED = f"5 steps in a row had no finite gradient; {LOWER_THE_RATE}"
 
 
-def require_progress(state: State) -> None:
+def require_progress(run: Run, state: State, folder: Folder) -> None:
     require(state.bad_steps < 5, DIVERGED)
+    require_no_collapse(run, state, folder)
 
 
 def require_success(state: State, folder: Folder) -> None:
     """A run that ends diverged, or never had a gradient, has failed. The log has a value that is not finite as null."""
-    log = on_first_rank(lambda: read_log(path) if (path := folder.out / METRICS_LOG).is_file() else [])
+    log = on_first_rank(partial(read_log, folder.out / METRICS_LOG))
     weights = gather(all(local_part(tensor).isfinite().all() for tensor in state.params.values()))
     finite = all(weights) and not state.bad_steps and all(line.get("eval/loss", 0) is not None for line in log[-1:])
     require(finite, f"the run ends with a loss, gradient or weight that is not finite; {LOWER_THE_RATE}")
@@ -111,7 +114,8 @@ def explain_failure(out: str, library: bool) -> Iterator[None]:
     except BaseException as error:
         if isinstance(error, SystemExit) and not isinstance(error, Stopped):
             raise SystemExit(f"error: exit({error.code!r}) was called. {note}") from error
-        error.add_note(note)
+        if not isinstance(error, Collapse):
+            error.add_note(note)
         raise
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,9 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from nanorl.compute import jit
 from nanorl.config import Config
 from nanorl.distributed import all_sum, gather, rank
 from nanorl.envs.episodes import Records, World, connected, grade, opening_length, summarise
@@ -20,22 +23,25 @@ from nanorl.envs.graders import task_reward
 from nanorl.envs.rewards import checkers
 from nanorl.errors import require
 from nanorl.experience import sample_episodes
+from nanorl.forward import detached
 from nanorl.io.files import digest, publish, read_json, write_json
 from nanorl.io.processes import on_first_rank
 from nanorl.io.terminal import say
 from nanorl.model import Params
 from nanorl.optim import State, working_copy_
-from nanorl.packing import distinct
+from nanorl.packing import Batch, distinct, sample_sums
 from nanorl.rollout import Sampler
-from nanorl.run import Run, torch_engine, total_weight
-from nanorl.runtime.folder import EVAL_LOG, Folder, gathered, write_policy
+from nanorl.run import Run, outputs, torch_engine, total_weight
+from nanorl.runtime.folder import EVAL_LOG, SCORES_LOG, Folder, gathered, write_policy
 from nanorl.runtime.report import append, summary
-from nanorl.step import loss_denominator, take
+from nanorl.runtime.result import MEASURES
+from nanorl.step import Terms, loss_denominator, take, weighted_sum
 from nanorl.text.dataset import Dataset
 from nanorl.text.rows import has_prompt, prompt_of
 from nanorl.trees import Tree, copy_of, nodes, outline, rebuild, tensors_of, types_of
 
 EVALUATION = 2**32 - 1  # in place of a step, for the random numbers
+Scores = dict[str, list]  # by a measure's name, its value for each example
 
 
 def evaluation_is_due(run: Run, state: State) -> bool:
@@ -49,31 +55,33 @@ def for_evaluation(run: Run, world: World, first: int) -> Run:
     return connected(replace(run, load_engine=engine), replace(world, first_held_out=first, seconds={}))
 
 
-def evaluate_(run: Run, state: State, folder: Folder, sums_of: Callable) -> None:
+def evaluate_(run: Run, state: State, folder: Folder, terms_of: Callable) -> None:
     """Add the held-out metrics to the step's, and keep the model if it is the best so far."""
-    state.unlogged |= (metrics := held_out_metrics(run, state, folder, sums_of))
+    state.unlogged |= (metrics := held_out_metrics(run, state, folder, terms_of))
     if run.cfg.keep_best:
         metric = "eval/" + re.sub("^(min:|max:)?(eval/)?", "", run.cfg.keep_best)
         require(metric in metrics, f"--keep-best {run.cfg.keep_best}: this run's metrics are {', '.join(metrics)}")
-        on_first_rank(partial(write_if_better, run, gathered(run, state), folder, metric))
+        on_first_rank(partial(write_if_better, run, gathered(run, state, folder), folder, metric))
 
 
 @torch.no_grad()
-def held_out_metrics(run: Run, state: State, folder: Folder, sums_of: Callable) -> dict:
-    """The loss's terms on held-out rows, and the rewards of greedy answers. `sums_of` is train.py's `micro_step_`."""
-    params, metrics = working_copy_(state), dict[str, float]()
+def held_out_metrics(run: Run, state: State, folder: Folder, terms_of: Callable) -> dict:
+    """The loss's terms on held-out rows, and the rewards of greedy answers. `terms_of` is train.py's `loss_terms`."""
+    params, metrics, scores, logs = working_copy_(state), dict[str, float](), Scores(), dict[str, list]()
     if folder.held_out:
         with_held_out = replace(run, data=Dataset(folder.data.files + folder.held_out.files))
         local = for_evaluation(with_held_out, folder.world, len(run.data))
-        metrics |= held_out_terms(local, params, folder.held_out, sums_of, state.algorithm)
+        metrics, scores = held_out_terms(local, params, folder.held_out, terms_of, state.algorithm)
     if folder.questions:
-        scores, records = answer_questions(run, folder.world, params, folder.questions, greedy=True)
-        metrics |= scores
+        means, logs[EVAL_LOG], each = answer_questions(run, folder.world, params, folder.questions, greedy=True)
+        metrics, scores = metrics | means, scores | each
+    if measure := next((name for name in MEASURES if scores.get(name) and name in metrics), None):
+        logs[SCORES_LOG] = [scores_record(run.cfg, folder, measure, scores[measure])]
+    for log, records in logs.items() if rank() == 0 else ():
         try:
-            if rank() == 0:
-                append(folder.out / EVAL_LOG, state.step, records)
+            append(folder.out / log, state.step, records, folder.private and log == EVAL_LOG)
         except OSError as error:
-            say(f"warning: at step {state.step}, {EVAL_LOG} cannot be written, so it will have gaps: {error}")
+            say(f"warning: at step {state.step}, {log} cannot be written, so it will have gaps: {error}")
     shown = ["accuracy", *(name for name in metrics if re.fullmatch(r"pass@\d+", name)), "reward", "loss", "kd"]
     if data := folder.held_out or folder.questions:
         say(f"Held out, after step {state.step}:  {summary(metrics, shown)}")
@@ -81,6 +89,14 @@ def held_out_metrics(run: Run, state: State, folder: Folder, sums_of: Callable) 
             its = {name: metrics[f"{name}/{source}"] for name in shown if f"{name}/{source}" in metrics}
             say(f"  {source}:  {summary(its, shown)}")
     return {f"eval/{name}": value for name, value in metrics.items()}
+
+
+def scores_record(cfg: Config, folder: Folder, measure: str, values: list) -> dict:
+    """Two runs can be compared if they have one `kind`, and two steps of a run if they have one `scale`."""
+    scale, sources = scale_of(cfg, folder, f"eval/{measure}"), folder.held_out or folder.questions or Dataset([])
+    rows = [file.info.get("contents") for file in sources.files]
+    kind = digest([measure, rows, len(values), [cfg.algo, scale] if measure == "loss" else [cfg.reward, cfg.env]])
+    return dict(measure=measure, kind=kind[:16], scale=digest([kind, scale])[:16], values=values)
 
 
 def source_names(data: Dataset) -> list[str]:
@@ -107,13 +123,20 @@ def extended(own: Tree, longer: Tree, count: int) -> Tree:
     return rebuild(outline(own), lambda path, _: tensors[path], types_of(own) | types_of(longer))
 
 
-def held_out_terms(run: Run, params: Params, data: Dataset, sums_of: Callable, own: Tree) -> dict:
-    """The means over `data`, which is the end of `run.data`, and is prepared 256 examples at a time.
+def held_out_terms(run: Run, params: Params, data: Dataset, terms_of: Callable, own: Tree) -> tuple[dict, Scores]:
+    """The means and scores over `data`, which is the end of `run.data`, and is prepared 256 examples at a time.
 
     A state that has an entry for each training example gets, for each held-out one, the entry that `init` gives.
     """
     first, init = len(run.data) - len(data), run.algo.init
-    own = extended(own, init(run, params), first) if init else None
+    own, parts = extended(own, init(run, params), first) if init else None, defaultdict[str, list](list)
+
+    def sums_of(batch: Batch) -> Terms:
+        out = detached(outputs(run, params, batch), batch, run.compute)
+        terms, weights = jit(terms_of, run.compute)(run, out, batch), run.algo.weight(batch)
+        for name in terms.keys() & {"accuracy", "loss"}:
+            parts[name] += by_example(terms[name] * weights, weights, batch).tolist()
+        return {name: weighted_sum(term, weights) for name, term in terms.items()}
 
     def totals(numbers: np.ndarray) -> tuple[dict, float, float]:
         """The terms' sums, their weight, and the loss's denominator."""
@@ -121,7 +144,7 @@ def held_out_terms(run: Run, params: Params, data: Dataset, sums_of: Callable, o
         for some in np.split(numbers, range(256, len(numbers), 256)):
             examples, state = take(run.data, first + some), [copy_of(own)] if init else []
             batches = distinct(run.algo.prepare(run, params, examples, int(some[0]), *state)[0])
-            sums += [sums_of(run, params, batch, 1.0) for batch in batches]
+            sums += [sums_of(batch) for batch in batches]
             weight = total_weight(run, batches)
             total, denominator = total + weight, denominator + loss_denominator(run, batches, weight)
         return all_sum(sums), total, denominator
@@ -132,13 +155,23 @@ def held_out_terms(run: Run, params: Params, data: Dataset, sums_of: Callable, o
         return {name: sum(its.get(name, 0) for its in sums) / divisor for name, divisor in divisors.items()}
 
     files = [totals(numbers) if len(numbers) else ({}, 0.0, 0.0) for numbers in data.spans]
-    return with_sources(data, means(files), [means([file]) for file in files])
+    scores = {name: list(chain(*gather(parts[name]))) for name in ("accuracy", "loss")}
+    denominator = sum(file[2] for file in files)  # the loss's scores are scaled so that their mean is the metric
+    scores["loss"] = [value * len(scores["loss"]) / denominator for value in scores["loss"]]
+    return with_sources(data, means(files), [means([file]) for file in files]), scores
 
 
-def answer_questions(run: Run, world: World, params: Params, questions: Dataset, greedy: bool) -> tuple[dict, list]:
-    """Answer each question once, and show a few answers. Returns the mean rewards, the accuracy if known, and records.
+def by_example(values: Tensor, weights: Tensor, batch: Batch) -> Tensor:
+    """A term's values for each pair or sample. Those of a sample's tokens are not independent, so they are summed."""
+    if weights.shape != batch.targets.shape or weights.count_nonzero() <= len(batch.lengths):
+        return values[weights != 0]
+    return sample_sums(values.where(weights != 0, 0), batch)[: len(batch.lengths)]
 
-    With --eval-samples, also pass@k. Every evaluation draws the same random numbers.
+
+def answer_questions(run: Run, world: World, params: Params, questions: Dataset, greedy: bool) -> tuple:
+    """Answer each question once, and show a few answers. Returns the metrics, the records and the Scores.
+
+    With --eval-samples there is also pass@k. Every evaluation draws the same random numbers.
     """
     cfg, examples = run.cfg, take(questions, np.arange(len(questions)))
     # On the built-in task the right answers are known, whatever the rewards are.
@@ -164,15 +197,17 @@ def answer_questions(run: Run, world: World, params: Params, questions: Dataset,
         return metrics | {f"pass@{k}": fmean(pass_at(k, n, c) for c in right) for k in sizes}
 
     sampler, n = replace(run.sampler, vocab=world.tokenizer.size), cfg.eval_samples
-    groups = answers(1, Sampler(sampler.vocab, sampler.stops) if greedy else sampler)
+    groups = answers(1, Sampler(sampler.vocab, sampler.stops, context=sampler.context) if greedy else sampler)
     for (record,), (_, row) in zip(groups[:4], questions):
         show_answer(record, row)
     sampled = answers(n, sampler) if n else []
     sizes = sorted({n, *(2**power for power in range(n.bit_length()))} - {0})
     each = [metrics_of(numbers) if len(numbers) else {} for numbers in questions.spans if len(questions.files) > 1]
     records = [*chain(*groups), *(record | {"for_pass_at_k": True} for record in chain(*sampled))]
+    scores: Scores = {"reward": [record["reward"] for (record,) in groups]}
+    scores |= {"accuracy": right_counts(groups, np.arange(len(groups)))} if checker else {}
     pooled = metrics_of(np.arange(len(questions)))
-    return with_sources(questions, pooled, each), sorted(records, key=itemgetter("group"))
+    return with_sources(questions, pooled, each), sorted(records, key=itemgetter("group")), scores
 
 
 def show_answer(record: dict, row: dict) -> None:
@@ -227,11 +262,11 @@ def write_if_better(run: Run, state: State, folder: Folder, metric: str) -> None
     if state.step and (path / "best.json").exists():
         best = read_json(path / "best.json")
         if best["measure"] != measure or best.get("scale", scale) != scale:
-            say(f"{path} was chosen by another metric, reward or held-out data, so the choice starts anew.")
+            kept = path.rename(path.with_name(f"best-{best['step']}"))
+            say(f"best/ was chosen by another metric, reward or data. It is now {kept.name}. The choice starts anew.")
         elif value >= best["value"] if way == "min" else value <= best["value"]:
             return
     with publish(path) as new:
         write_policy(new, run, state, folder)
         write_json(new / "best.json", dict(metric=metric, value=value, step=state.step, measure=measure, scale=scale))
-    better = "lower" if way == "min" else "higher"
-    say(f"{metric} {value:.4g} is the best so far ({better} is better), and that model is in {path}.")
+    say(f"{metric} {value:.4g} is the {'lowest' if way == 'min' else 'highest'} so far. That model is in {path}.")

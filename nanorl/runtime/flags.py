@@ -25,11 +25,15 @@ from nanorl.envs.rewards import names_a_model
 from nanorl.errors import blame, require
 from nanorl.io.files import import_file, load_function
 from nanorl.io.terminal import HIDDEN, hidden_url
+from nanorl.lora import LORA_RATE
 from nanorl.run import Algorithm
 from nanorl.text.formats import format_of
 
-TYPES = {field.name: field.type for field in fields(Config)}
 GROUPS = {group.__name__.lower(): group for group in reversed(Config.__bases__)}
+TYPES = {field.name: field.type for group in GROUPS.values() for field in fields(group)}
+DERIVED = ("lr", "warmup", "max_len", "max_new_tokens", "balance")  # see defaults.py
+KEPT = ("base_lr", "batch_size", "reward_clip")  # a release has changed these defaults, so a resumed run keeps its own
+RATES = {"lr", "base_lr"}
 HELP = {"-h", "--help"}
 PATHS = "out model base teacher tokenizer data eval_data chat_template tokenize_fn reward env".split()
 
@@ -80,6 +84,7 @@ def configure(args: list[str], algorithms: dict[str, Algorithm]) -> Config:
     if set(args) & HELP:
         fork = make_dataclass("Fork", flag_types(own).items(), namespace={"__doc__": "Flags that algorithms add."})
         groups, values = GROUPS | ({"fork": fork} if own else {}), own | without_secrets(vars(cfg))
+        values |= {name: None for name in DERIVED if name in cfg.automatic}
         kind = make_dataclass("Flags", groups.items())
         default = kind(*(group(**{f.name: values[f.name] for f in fields(group)}) for group in groups.values()))
         show_help(kind, default=default, description="Train a language model.")
@@ -181,7 +186,7 @@ def flag_types(flags: dict) -> dict:
 
 def config_of(values: dict) -> Config:
     """A Config, or a subclass that also has algorithms' own flags."""
-    own = tuple(sorted(values.keys() - TYPES))
+    own = tuple(sorted(values.keys() - vars(Config())))
     return (config_class(own) if own else Config)(**values)
 
 
@@ -208,13 +213,19 @@ def resolve(given: dict, algorithms: dict[str, Algorithm], functions: dict | Non
     algo = algorithms[name]
     if given.get("epochs") not in (None, [None]) and "steps" in file:
         file["steps"] = None  # the flag --epochs beats the file's steps
+    if RATES & given.keys():  # and either rate beats both of the file's
+        file = {name: value for name, value in file.items() if name not in RATES}
     chosen = with_types(file | given, types | flag_types(algo.flags))
+    require(RATES - chosen.keys(), "--lr is the learning rate itself, so it does not go with --base-lr")
     require(chosen.get("data") or "data" not in given, "--data names no file")
 
     defaults = algo.defaults | algo.flags
-    defaults["lr"] = defaults.get("lr", Config.lr) * (10 if chosen.get("lora_rank") else 1)
+    if "lr" in defaults and chosen.get("lora_rank"):
+        defaults["lr"] *= LORA_RATE
     if fresh := chosen.get("model") == "tiny" or chosen.get("shape") is not None:
         defaults |= {"model": "tiny", "lr": 1e-3}
+    if "base_lr" in chosen:
+        defaults.pop("lr", None)
     env, built_in = chosen.get("env"), not chosen.get("data")
     if env and built_in:  # the environment may make its own problems
         built_in = not can_reset((functions or {}).get(env) or load_function(expand_home(env)), {})
@@ -222,7 +233,8 @@ def resolve(given: dict, algorithms: dict[str, Algorithm], functions: dict | Non
         defaults.pop("steps", None)  # the table's are for the built-in task
     if built_in:
         defaults |= {"reward": () if env else ("task",), "max_new_tokens": 32 if fresh else 20}
-    values = defaults | chosen
+    values, fixed = defaults | chosen, chosen.keys() | defaults.keys() - {*KEPT, "max_len"}
+    values["automatic"] = tuple(name for name in DERIVED + KEPT if name not in fixed)
     values |= {name: expand_home(values[name]) for name in PATHS if values.get(name)}
     if shape := values.get("shape"):
         values["shape"] = with_floats(shape)
@@ -241,7 +253,7 @@ def expand_home(value: Any) -> Any:
 
 def settings(cfg: Config) -> dict:
     """The settings that repeat the run, as plain data."""
-    values = {name: value for name, value in asdict(cfg).items() if name not in ("config", "out", "dry_run")}
+    values = {k: v for k, v in asdict(cfg).items() if k not in ("config", "out", "dry_run", "truncates")}
     return without_secrets({name: list(value) if isinstance(value, tuple) else value for name, value in values.items()})
 
 
@@ -257,7 +269,7 @@ POSITIVE += "kd_temperature cispo_cap max_drift max_gap rollout_timeout top_p ma
 
 
 def check_values(cfg: Config) -> None:
-    for name in vars(Config()):
+    for name in TYPES:
         flag, value = name.replace("_", "-"), getattr(cfg, name)
         if type(value) in (int, float) and name != "top_k":
             require(value > 0 or name not in POSITIVE.split(), f"--{flag} must be above 0, not {value}")
@@ -270,7 +282,7 @@ def check_values(cfg: Config) -> None:
     require(not 0 < cfg.sampler_cap < 1, "--sampler-cap bounds a ratio near 1, so it must be at least 1, or 0 for off")
     require(cfg.model == "tiny" or not (cfg.shape or cfg.tokenizer), "--shape and --tokenizer need --model tiny")
     require((cfg.rollout != "torch") == bool(cfg.rollout_url), "--rollout sglang or vllm goes with --rollout-url")
-    require(HIDDEN not in f"{cfg.rollout_url}", "--rollout-url: its password is never saved, so give the flag again")
+    require(HIDDEN not in f"{cfg.rollout_url}", "--rollout-url: its secrets are never saved, so give the flag again")
     require(cfg.lora_targets, "--lora-targets needs at least one name")
     for path in [*cfg.data, *cfg.eval_data]:
         found = Path(path).exists() or format_of(path) == "dataset"
@@ -310,7 +322,7 @@ def check_sampling(cfg: Config, algo: Algorithm, tools: bool = False) -> None:
         require(cfg.beta > 0 or not algo.reference, f"{name} needs a --beta above 0")
 
 
-def ignored_flags(cfg: Config, algo: Algorithm, experts: bool, chats: bool) -> list[str]:
+def ignored_flags(cfg: Config, algo: Algorithm, experts: bool, chats: bool, exempt: Iterable[str]) -> list[str]:
     """Flags that were changed and have no effect. An algorithm says that it reads one by naming it in `defaults`."""
     read_if = {
         "beta": algo.reference,
@@ -334,6 +346,6 @@ def ignored_flags(cfg: Config, algo: Algorithm, experts: bool, chats: bool) -> l
     }
     usual, given = vars(Config()), asdict(cfg)
     unread = [name for names, read in read_if.items() if not read for name in names.split()]
-    changed = [name for name in unread if given[name] != usual[name] and name not in algo.defaults]
+    changed = [name for name in unread if given[name] != usual[name] and name not in [*algo.defaults, *exempt]]
     of_others = [name for name in given if name not in usual and name not in algo.flags]
     return ["--" + name.replace("_", "-") for name in changed + of_others]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import torch
 import yaml
 from filelock import FileLock, Timeout
 
@@ -20,20 +21,20 @@ from nanorl.config import Config, Hardware
 from nanorl.distributed import gather, gather_and_cast, mesh_of, rank, world_size
 from nanorl.envs.episodes import World
 from nanorl.errors import UserError, blame, require
-from nanorl.io.files import publish, sync
+from nanorl.io.files import publish, read_json, sync
 from nanorl.io.processes import on_first_rank, together
 from nanorl.io.terminal import EXPECTED, say
 from nanorl.model import Params
-from nanorl.optim import State, split_critic, working_copy_
+from nanorl.optim import State, split_critic
 from nanorl.rounding import rounded
 from nanorl.run import Run
-from nanorl.runtime.flags import settings, without_secrets
+from nanorl.runtime.flags import DERIVED, settings, without_secrets
 from nanorl.runtime.inputs import has_chats
 from nanorl.text.dataset import Dataset, identify
 from nanorl.text.formats import HUB_NAME, arrow_digest, format_of
-from nanorl.text.tokenizer import write_tokenizer
+from nanorl.text.tokenizer import with_own_defaults, write_tokenizer
 from nanorl.weights.adapters import merge, write_peft
-from nanorl.weights.checkpoints import add_part, checkpoints, digest_of, read_checked, read_state_, remove, unfinished
+from nanorl.weights.checkpoints import add_part, checkpoints, digest_of, read_checked, read_state_, tidy
 from nanorl.weights.hf import ModelSpec, Origins, exported_step, write_model
 
 READING = "--columns, --system, --template-args or --special-tokens"
@@ -44,7 +45,8 @@ OTHER_EXAMPLES = (
 # Flags that leave a finished run's result as it is. A model or data that differs is refused by its contents.
 INCIDENTAL = {*vars(Hardware()), *"model base teacher data cache_dir cache_tag wandb save_every reward_workers".split()}
 INCIDENTAL |= {"model_impl", "rollout_url", "rollout_timeout", "max_gap"}
-LOGS = METRICS_LOG, SAMPLES_LOG, EVAL_LOG = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
+LOGS = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl", "scores.jsonl"
+METRICS_LOG, SAMPLES_LOG, EVAL_LOG, SCORES_LOG = LOGS
 HEADER = "# Written by nanorl. To repeat the run, give this file to --config.\n"
 SCRATCH = {*".lock .config.new config.yaml checkpoints pushed best .best.new .best.old wandb".split(), *LOGS}
 
@@ -63,6 +65,10 @@ class Folder:
     origins: Origins  # of the models that the run reads
     inputs: dict[str, str]  # a digest of each input, for a resumed run to compare
     functions: dict | None  # those that a program passed to `fit`. None if a command started the run
+    leaked: list[int] = field(default_factory=list)  # the examples that `data` lacks, since they are also held out
+    private: bool = False  # whether other users cannot read the data, and so must not read the logged samples
+    log: list[dict] = field(default_factory=list)  # the metrics of each step so far
+    kept: dict = field(default_factory=dict)  # the automatic settings that a resumed run takes from its checkpoint
     identity: dict = field(default_factory=dict)  # what a resumed run must share with its checkpoint
     written: int = 0  # the newest step that this rank has written
     saved: int = 0  # the newest step that all ranks saved together
@@ -82,6 +88,8 @@ def claim_folder(cfg: Config) -> Iterator[Config]:
         ours = "config.yaml" in names and (out / "config.yaml").read_bytes().startswith(HEADER.encode())
         unsaved = not names or ours and names <= SCRATCH
         require(unsaved or checkpoints(out), f"{out} holds other files and no checkpoint; choose another --out")
+        only_copy = "best" in names and not checkpoints(out) and read_json(out / "best/best.json")["step"] > 0
+        require(not only_copy, f"a new run would overwrite {out / 'best'}; choose another --out")
         try:
             (lock := FileLock(out / ".lock", timeout=0)).acquire()
         except Timeout:
@@ -123,8 +131,9 @@ def is_writer(state: State) -> bool:
 def write_checkpoint(run: Run, state: State, folder: Folder) -> bool:
     """Write this rank's part, and return whether that completes the checkpoint."""
     out, described = folder.home / folder.out, dict[str, object](version=__version__, settings=settings(run.cfg))
-    described |= dict(identity=folder.identity, inputs=folder.inputs, origins=folder.origins)
+    described |= dict(identity=folder.identity, inputs=folder.inputs, origins=folder.origins, leaked=folder.leaked)
     described |= dict(template=folder.source.tokenizer.template, token_ids=run.token_ids, vocab=run.sampler.vocab)
+    described |= dict(exported_template=source_of(run, folder).tokenizer.template)
     with state.lock, blame(f"saving step {state.step}", *EXPECTED):
         for log in LOGS:
             with suppress(OSError):
@@ -140,7 +149,7 @@ def write_checkpoint(run: Run, state: State, folder: Folder) -> bool:
 def changes(run: Run, folder: Folder, saved: dict, ignored: Container[str] = ()) -> list[str]:
     """A sentence for each setting and each input that differs from the checkpoint's."""
     before, inputs = without_secrets(saved["settings"]), saved["inputs"]
-    now = {name: value for name, value in settings(run.cfg).items() if name not in ignored}
+    now = {name: value for name, value in settings(run.cfg).items() if name not in ignored and name != "automatic"}
     flags = [(name, value) for name, value in now.items() if before.get(name, value) != value]
     said = [f"--{name.replace('_', '-')} changes from {before[name]} to {value}" for name, value in flags]
     return said + [
@@ -195,6 +204,16 @@ def load_(run: Run, state: State, folder: Folder) -> dict:
     return {}
 
 
+def config_file(cfg: Config) -> str:
+    """The settings that followed the model are comments, so that they follow any other that the file is used with."""
+    values = settings(cfg)
+    automatic = [f"# {name}: {values.pop(name)} (automatic)\n" for name in values.pop("automatic") if name in DERIVED]
+    if "lr" in values:
+        del values["base_lr"]
+    text = re.sub(r"(?m)^(\w+): None$", r"\1: 'None'", yaml.safe_dump(values, sort_keys=False))
+    return "".join([HEADER, text, *automatic])
+
+
 def resume_(run: Run, state: State, folder: Folder) -> bool:
     """Go on from the folder's checkpoint, if it has one. Returns whether there is anything left to do."""
     out, saved = folder.out, load_(run, state, folder)
@@ -209,10 +228,8 @@ def resume_(run: Run, state: State, folder: Folder) -> bool:
         say(f"Resuming {out} after step {state.step}.")
 
     def prepare_folder() -> None:
-        for path in unfinished(out):  # parts that an earlier start left must not be mixed with this one's
-            remove(path)
-        text = yaml.safe_dump(settings(run.cfg), sort_keys=False)
-        (out / ".config.new").write_text(HEADER + re.sub(r"(?m)^(\w+): None$", r"\1: 'None'", text), "utf-8")
+        tidy(out, finished=state.step if state.step == exported_step(out) else 0)
+        (out / ".config.new").write_text(config_file(run.cfg), "utf-8")
         sync(out / ".config.new")
         (out / ".config.new").replace(out / "config.yaml")
 
@@ -228,34 +245,38 @@ def on_cpu(params: Params) -> Params:
 
 
 def source_of(run: Run, folder: Folder) -> ModelSpec:
-    """A model that has seen no chats gets a base model's end token."""
-    if has_chats(run.algo, folder.data, (source := folder.source).tokenizer):
+    """The model as it is exported. One that has seen no chats gets a base model's end token."""
+    source = replace(folder.source, tokenizer=with_own_defaults(folder.source.tokenizer, run.cfg.system))
+    if has_chats(run.algo, folder.data, folder.source.tokenizer):
         return source
     end = source.text_config.get("eos_token_id", source.tokenizer.eos)
     return replace(source, config={"eos_token_id": end} | source.config)
 
 
-def gathered(run: Run, state: State) -> State:
-    """The state with whole weights, as rank 0 needs them to export. All ranks call it."""
-    if mesh_of(state.params) is None:
-        return state
-    if not run.cfg.lora_rank:  # an adapter is merged before it is rounded
-        return replace(state, params=working_copy_(state))
-    return replace(state, params={name: gather_and_cast(tensor) for name, tensor in state.params.items()})
+def export_dtype(run: Run, source: ModelSpec) -> torch.dtype:
+    """By default, the type in which programs load the starting model. Their own rounding would undo small updates."""
+    named = source.text_config.get("dtype") or source.text_config.get("torch_dtype")
+    own = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(f"{named}", torch.float32)
+    return own if run.cfg.dtype == "auto" else run.compute.dtype
+
+
+def gathered(run: Run, state: State, folder: Folder) -> State:
+    """The state with the policy's whole weights on rank 0's CPU, to export. All ranks call it."""
+    dtype = torch.float32 if run.cfg.lora_rank else export_dtype(run, folder.source)  # an adapter is merged first
+    whole = ((name, gather_and_cast(tensor, dtype)) for name, tensor in split_critic(state.params)[0].items())
+    return replace(state, params={name: tensor.cpu() for name, tensor in whole if rank() == 0})
 
 
 def write_policy(path: Path, run: Run, state: State, folder: Folder) -> None:
-    """Write the policy with LoRA merged, and in the compute type, rounded as it was in training."""
-    params = on_cpu(split_critic(state.params)[0])
-    if run.cfg.lora_rank:
-        params = merge(on_cpu(run.base), params, run.token_ids)
-    write_model(path, source_of(run, folder), rounded(params, run.compute.dtype), state.step)
+    """Write the policy of a `gathered` state, with LoRA merged, and rounded as it is in training."""
+    params = merge(on_cpu(run.base), state.params, run.token_ids) if run.cfg.lora_rank else state.params
+    write_model(path, source_of(run, folder), rounded(params, export_dtype(run, folder.source)), state.step)
 
 
 def export(run: Run, state: State, folder: Folder) -> None:
     cfg, source, out = run.cfg, source_of(run, folder), folder.out
     if cfg.lora_rank:
-        adapter, origin = on_cpu(split_critic(state.params)[0]), source.origin
+        adapter, origin = state.params, source.origin
         targets = cfg.lora_targets
         if bridge := bridge_of(source):  # by their whole names, since a vision tower has projections too
             adapter = to_theirs(bridge, adapter)

@@ -21,7 +21,7 @@ from nanorl.io.files import digest
 from nanorl.io.terminal import EXPECTED, say
 from nanorl.run import Algorithm
 from nanorl.text.chat import THINK
-from nanorl.text.dataset import Dataset, count_repeated, open_dataset, read_example, split_off
+from nanorl.text.dataset import Dataset, open_dataset, read_example, repeated, split_off, without
 from nanorl.text.encoders import Reading, encode_prompt, is_prompt
 from nanorl.text.formats import read_rows
 from nanorl.text.rows import FILLED, has_prompt, prompt_of, with_columns
@@ -65,8 +65,8 @@ def open_policy_and_teacher(cfg: Config, algo: Algorithm, origins: Origins) -> t
     return source, teacher
 
 
-def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer, env: Callable | None) -> tuple:
-    """The training data, the held-out data and the held-out questions. The last two may be None."""
+def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer, env: Callable | None, saved: dict) -> tuple:
+    """The training data, the held-out data and questions (each may be None), and the `leaked_examples`."""
     files, held_files, questions = cfg.data, cfg.eval_data, None
     if not files and env and can_reset(env, {}):
         require(algo.samples or algo.rewards, f"--algo {cfg.algo} needs --data, since --env only makes prompts")
@@ -82,21 +82,37 @@ def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer, env: Callable 
     require(not unread, "no --data has any of the keys that --columns names")
     data = with_usable_answers(data, cfg)
     scored = (cfg.reward or env) and not algo.classifier
-    roomy = replace(cfg, max_len=max(cfg.max_len, 1024))  # --max-len may be pretraining's, and shorter than a prompt
+    # A --max-len that truncates may be pretraining's, and shorter than a prompt.
+    roomy = replace(cfg, max_len=max(cfg.max_len, 1024)) if cfg.truncates else cfg
     if held_files and scored:
         questions = open_questions(held_files, tokenizer, roomy, env)
     if cfg.eval_share and not held_files:
         data, last = split_off(data, cfg.eval_share)
+        require(can_train_on(data, cfg), "--eval-share leaves a source no rows for its share of --data-weights")
         held_out, questions = (None, last) if algo.rewards else (last, None)
         say(f"The last {len(last):,} examples are held out.")
         if held_out and scored and (cfg.reward or not tools_on_offer(env)):
             questions = questions_from(held_out, tokenizer, roomy, env)
     require(questions or not cfg.eval_samples, "--eval-samples needs held-out prompts, and --reward or --env")
     require(questions or held_out or not cfg.keep_best, "--keep-best needs --eval-data or --eval-share")
-    for file in (held_out or questions or Dataset([])).files:
-        if leaked := count_repeated(file, data, with_rows=bool(env)):
-            say(f"warning: {file.path}: {leaked:,} of the {len(file.index):,} held-out examples are also trained on.")
-    return data, held_out, questions
+    leaked = leaked_examples(cfg, data, held_out or questions, saved)
+    return without(data, leaked), held_out, questions, leaked
+
+
+def leaked_examples(cfg: Config, data: Dataset, held: Dataset | None, saved: dict) -> list[int]:
+    """The numbers of the examples to leave out of training, since they are held out. A resumed run keeps its own."""
+    found = repeated(data, held) if held else []
+    leaked = saved["leaked"] if saved else found if can_train_on(without(data, found), cfg) else []
+    if leaked:
+        say(f"{len(leaked):,} of the {len(data):,} examples are left out of training, since they are also held out.")
+    if trained := set(found) - set(leaked):
+        say(f"warning: {len(trained):,} of the training examples are also held out, which flatters the result.")
+    return leaked
+
+
+def can_train_on(data: Dataset, cfg: Config) -> bool:
+    """Whether there are examples, and under --data-weights some in each source that has a share."""
+    return len(data) > 0 and all(size or not weight for size, weight in zip(data.sizes, cfg.data_weights))
 
 
 def empty_rows(cfg: Config, count: int) -> tuple[str]:

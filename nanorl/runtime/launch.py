@@ -15,11 +15,13 @@ from nanorl.errors import require
 from nanorl.io.processes import on_first_rank, process_group
 from nanorl.optim import State
 from nanorl.run import Algorithm, Run
+from nanorl.runtime.collapse import require_no_collapse
 from nanorl.runtime.dry_run import preview, show_estimate
 from nanorl.runtime.endings import explain_failure, require_success
 from nanorl.runtime.flags import as_list, check_values, configure, resolve
 from nanorl.runtime.folder import METRICS_LOG, Folder, claim_folder, export, gathered, resume_
-from nanorl.runtime.report import read_log, say_what_next
+from nanorl.runtime.report import read_log
+from nanorl.runtime.result import say_result
 from nanorl.runtime.setup import load_weights, plan
 from nanorl.text.formats import rows_in_memory
 from nanorl.text.tasks import rows_file
@@ -47,7 +49,11 @@ def launch(train: Train, algo: Algorithm, cfg: Config, functions: dict | None = 
         run, folder = plan(cfg, algo, functions)
         run, state = load_weights(run, folder)
         if not resume_(run, state, folder):
+            say_result(run, folder)
             return cfg
+        logged = on_first_rank(partial(read_log, folder.out / METRICS_LOG))
+        folder.log = [line for line in logged if 0 < line["step"] <= state.step - bool(state.unlogged)]
+        require_no_collapse(run, state, folder)
         if cfg.rollout_url:
             on_first_rank(lambda: wait_for_server(cfg))
         if library and run.compute.compiler.on:
@@ -56,8 +62,8 @@ def launch(train: Train, algo: Algorithm, cfg: Config, functions: dict | None = 
         with explain_failure(str(folder.out), library):
             train(run, state, folder)
             require_success(state, folder)
-            on_first_rank(partial(export, run, gathered(run, state), folder))
-        say_what_next(run, folder)
+            on_first_rank(partial(export, run, gathered(run, state, folder), folder))
+        say_result(run, folder)
     return cfg
 
 
@@ -85,4 +91,4 @@ def run_call(train: Train, algorithms: dict[str, Algorithm], flags: dict[str, An
                 functions[items[n]] = function
     cfg = resolve(given, algorithms, functions)
     out = Path(f"{launch(train, algorithms[cfg.algo], cfg, functions).out}")
-    return Result(read_log(log) if (log := out / METRICS_LOG).is_file() else [], out / "model")
+    return Result(read_log(out / METRICS_LOG), out / "model")

@@ -16,7 +16,8 @@ from nanorl.config import Config
 from nanorl.distributed import rank, world_size
 from nanorl.errors import blame
 from nanorl.io.files import jsonable
-from nanorl.io.terminal import hidden_url, import_extra, say, show, waiting_for
+from nanorl.io.privacy import only_for_owner
+from nanorl.io.terminal import HIDDEN, hidden_url, import_extra, say, show, waiting_for
 from nanorl.optim import State
 from nanorl.run import Run
 from nanorl.runtime.flags import settings
@@ -25,8 +26,8 @@ from nanorl.runtime.folder import LOGS, METRICS_LOG, SAMPLES_LOG, Folder
 SHOWN = "reward kl turns reply_length cut_off flat_groups entropy rollout_gap loss accuracy".split()
 SHOWN += ["grad_norm", "lr", "seconds"]
 NO_SIGNAL = (
-    "no group has signal: a prompt's replies all get the same reward, so nothing is learned. Unless the task is "
-    "solved, check the reward against samples.jsonl, or raise --group-size or --temperature."
+    "no group has signal: a prompt's replies all get the same reward, so nothing is learned. If the reward has fallen, "
+    "lower --lr. If it never rose, check it against samples.jsonl, or raise --group-size or --temperature."
 )
 CUT_OFF = "most replies are cut off. Raise --max-new-tokens or, with --env, --max-len."
 MIXED = "reset(seed) gave a group different openings for one seed, so the group's baseline mixes problems."
@@ -69,14 +70,6 @@ def how_to_resume(cfg: Config, step: int, library: bool) -> str:
     return f"Saved step {step}. To resume:\n  {shlex.join([*launcher, *script, *args, *out])}{machines}"
 
 
-def say_what_next(run: Run, folder: Folder) -> None:
-    out, model, scores = shlex.quote(str(folder.out)), shlex.quote(str(folder.out / "model")), run.algo.classifier
-    if run.token_ids:
-        say(f"To serve it, use {model}: vLLM refuses the adapter's token rows, and SGLang ignores them.")
-    use = "torchrun -m nanorl.train --algo grpo --reward" if scores else "python -m nanorl.generate --model"
-    say(f"The model is in {model}. Next:\n  {use} {model}\n  python -m nanorl.plot {out}")
-
-
 @contextmanager
 def tracking(cfg: Config, out: Path, run_id: str) -> Iterator[Callable[[dict], None]]:
     """Gives the function that logs to Weights & Biases, if the run does."""
@@ -85,7 +78,7 @@ def tracking(cfg: Config, out: Path, run_id: str) -> Iterator[Callable[[dict], N
         return
     code = 1
     with blame("--wandb", Exception):
-        wandb, secret = import_extra("wandb", "wandb"), "@" in f"{cfg.rollout_url}"
+        wandb, secret = import_extra("wandb", "wandb"), HIDDEN in hidden_url(cfg.rollout_url or "")
         options: dict = dict(id=run_id, resume="allow", name=out.name, dir=out.absolute(), config=settings(cfg))
         # Its metadata would include the command line, and so any password in --rollout-url.
         tracker = wandb.init(project=cfg.wandb, settings=wandb.Settings(x_disable_meta=secret), **options)
@@ -119,12 +112,13 @@ def reporter(run: Run, state: State, folder: Folder) -> Iterator[Callable[[], No
 
     def report() -> None:
         metrics = state.unlogged | split_seconds_(folder.world.seconds, state.unlogged.get("seconds", 0))
+        line = {"step": state.step} | {name: value for name, value in metrics.items() if name != "samples"}
+        folder.log.append(line)
         if rank() == 0 and metrics:
-            line = {name: value for name, value in metrics.items() if name != "samples"}
             for log, records in [(METRICS_LOG, [line]), (SAMPLES_LOG, metrics.get("samples"))]:
                 if records:
-                    attempt(log, append, folder.out / log, state.step, records)
-            attempt("--wandb", track, {"step": state.step} | line)
+                    attempt(log, append, folder.out / log, state.step, records, folder.private and log == SAMPLES_LOG)
+            attempt("--wandb", track, line)
         state.unlogged = {}
         if state.step and bar.disable:
             say(f"step {state.step}/{run.steps}  {summary(metrics, SHOWN)}")
@@ -158,10 +152,10 @@ def reporter(run: Run, state: State, folder: Folder) -> Iterator[Callable[[], No
 # ── The JSONL logs. A line that a full disk or an editor has garbled is skipped with a warning ──
 
 
-def append(path: Path, step: int, records: list[dict]) -> None:
+def append(path: Path, step: int, records: list[dict], private: bool = False) -> None:
     """JSON has no NaN or infinity, so those become null."""
     valid = json.loads(json.dumps(records, default=jsonable), parse_constant=lambda _: None)
-    with path.open("a", encoding="utf-8") as file:
+    with only_for_owner(private), path.open("a", encoding="utf-8") as file:
         file.writelines(json.dumps({"step": step} | record) + "\n" for record in valid)
 
 
@@ -179,7 +173,7 @@ def whole_lines(path: Path) -> Iterator[tuple[int, dict | None]]:
 
 
 def read_log(path: Path) -> list[dict]:
-    return [record for _, record in whole_lines(path) if record]
+    return [record for _, record in whole_lines(path) if record] if path.is_file() else []
 
 
 def cut_after(path: Path, step: int) -> None:

@@ -20,6 +20,7 @@ from nanorl.envs.rewards import load_rewards
 from nanorl.envs.servers import server_engine
 from nanorl.errors import blame, require
 from nanorl.io.files import load_function
+from nanorl.io.privacy import is_private
 from nanorl.io.processes import local_device, new_mesh
 from nanorl.io.terminal import say
 from nanorl.lora import new_adapter, new_token_rows
@@ -28,6 +29,7 @@ from nanorl.optim import CRITIC, State, new_state
 from nanorl.packing import Layout
 from nanorl.rollout import Sampler
 from nanorl.run import Algorithm, Run, torch_engine
+from nanorl.runtime.defaults import WARMUP, as_started, context_of, for_model, with_defaults, with_learning_rate
 from nanorl.runtime.flags import check_flags, check_sampling, ignored_flags
 from nanorl.runtime.folder import Folder
 from nanorl.runtime.inputs import has_chats, input_digests, open_data, open_policy_and_teacher, untrained_markers
@@ -77,19 +79,24 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None) -> tuple[Run, Fol
     saved, given = last_saved(cfg.out), functions or {}
     origins = {name: origin for name, origin in saved.get("origins", {}).items() if on_hub(origin)}
     source, teacher = open_policy_and_teacher(cfg, algo, origins)
+    not_given, (cfg, kept) = cfg.automatic, as_started(cfg, saved)
+    cfg = for_model(cfg, kept, algo, source)
     inputs: dict[str, str] = {}
     rewards = {} if cfg.dry_run else load_rewards(cfg, choose_compute(cfg), given, origins, inputs)
     env = given.get(cfg.env) or load_function(cfg.env) if cfg.env else None
-    data, held_out, questions = open_data(cfg, algo, source.tokenizer, env)
+    data, held_out, questions, leaked = open_data(cfg, algo, source.tokenizer, env, saved)
     if not algo.samples and is_prompt(data[0][0]):
         algo = replace(algo, samples=True)
     check_sampling(cfg, algo, bool(tools_on_offer(env)))
     chats = has_chats(algo, data, source.tokenizer)
-    if ignored := ignored_flags(cfg, algo, bool(source.arch.experts_per_token), chats or bool(questions)):
+    if ignored := ignored_flags(cfg, algo, bool(source.arch.experts_per_token), chats or bool(questions), not_given):
         say(f"warning: this run of --algo {cfg.algo} ignores {', '.join(ignored)}.")
     longest = max(int(dataset.lengths.max()) for dataset in (data, held_out) if dataset)
     new = most_added(cfg, algo, longest)
-    warn_of_length(source.text_config, min(longest, cfg.max_len) + new)
+    if cfg.max_len > (context := context_of(source)):
+        if min(longest, cfg.max_len) + new > context:
+            say(f"warning: --max-len lets samples exceed {context:,} tokens, the model's context. See docs/data.md.")
+        context = Sampler.context
     spare = cfg.group_size * (new + 1) if new else 0
     compute = choose_compute(cfg, longest + new, spare, most=cfg.batch_size * (longest + spare))
     vocab = source.tokenizer.size
@@ -99,14 +106,19 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None) -> tuple[Run, Fol
             say("warning: this run's adapter lacks the end of turn's embedding, so it will hardly learn to stop.")
             say(f"  A new run has it, and can start from this one: --model {cfg.out}")
         vocab, token_ids = saved["vocab"] or vocab - len(source.tokenizer.late), tuple(saved["token_ids"])
-    sampler = Sampler(vocab, source.tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p)
+    sampler = Sampler(vocab, source.tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p, context)
     steps = math.ceil((cfg.epochs or 1) * steps_per_epoch(len(data), cfg.batch_size))
     steps = steps if cfg.steps is None else cfg.steps
+    cfg = with_defaults(cfg, kept, warmup=int(WARMUP * steps))
     examples = f"{len(data):,} examples" if cfg.data or has_prompt(data[0][1]) or not algo.samples else "new problems"
     say(f"{cfg.algo} on {cfg.model}: {examples}, {steps:,} steps of {cfg.batch_size}.")
+    if chats and not cfg.truncates:
+        replies = f", and a reply {cfg.max_new_tokens:,}" * bool(algo.samples or questions)
+        say(f"A sample may have {cfg.max_len:,} tokens{replies}.")
     inputs |= input_digests(cfg, data, held_out or questions, given)
     world = World(source.tokenizer, rewards, env)
     folder = Folder(Path(cfg.out or ""), source, teacher, world, data, held_out, questions, origins, inputs, functions)
+    folder.kept, folder.leaked, folder.private = kept, leaked, any(map(is_private, [*cfg.data, *cfg.eval_data]))
     compute = replace(compute, cache_shape=cache_shape(cfg, algo, folder))
     engine = partial(server_engine, source, world) if cfg.rollout_url else partial(torch_engine, lasting={})
     run = Run(cfg=cfg, algo=algo, arch=source.arch, sampler=sampler, steps=steps, data=data, compute=compute)
@@ -118,16 +130,8 @@ def most_added(cfg: Config, algo: Algorithm, prompt: int) -> int:
     return cfg.max_new_tokens + (max(cfg.max_len - prompt, 0) if cfg.env else 0) if algo.samples else 0
 
 
-def warn_of_length(config: dict, longest: int) -> None:
-    if longest > (context := config.get("max_position_embeddings", math.inf)):
-        say(f"warning: some samples may be longer than the model's context of {context} tokens.")
-    rope = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
-    if "long_factor" in rope and longest > (short := rope.get("original_max_position_embeddings", context)):
-        say(f"warning: with LongRoPE, a sample of over {short} tokens changes the logits of all that run beside it.")
-
-
 def cache_shape(cfg: Config, algo: Algorithm, folder: Folder) -> tuple[int, int]:
-    """The slots and the tokens of a KV cache that serves both training and evaluation."""
+    """The slots and the most tokens of a KV cache that serves both training and evaluation."""
     group = cfg.group_size * algo.samples
     sources = (folder.data, cfg.batch_size, 0 if cfg.rollout_url else group), (folder.held_out, 256, group)
     slots = tokens = 0
@@ -183,7 +187,8 @@ def trainable(run: Run, weights: Params) -> Params:
 
 def load_weights(run: Run, folder: Folder) -> tuple[Run, State]:
     """Give the run its frozen models and the folder its identity, and make the state of step 0."""
-    cfg, weights = run.cfg, read_weights(folder.source, run.cfg.seed)
+    weights = read_weights(folder.source, run.cfg.seed)
+    run = replace(run, cfg=(cfg := with_learning_rate(run.cfg, folder.kept, run.algo, weights)))
     folder.identity = identity = {
         "algo": cfg.algo,
         "model": fingerprint(folder.source, weights),

@@ -9,7 +9,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir
+from contextlib import chdir, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,18 +21,20 @@ import torch
 from tqdm import tqdm
 
 from nanorl.config import Config
-from nanorl.errors import blame, require
+from nanorl.errors import UserError, blame, require
 from nanorl.io.files import build_once, checksums, digest, load_function, read_json, write_json
+from nanorl.io.privacy import is_private, only_for_owner
 from nanorl.io.processes import count_cores, map_on_cores, on_first_rank
 from nanorl.io.terminal import say
 from nanorl.packing import Group, Sample, packed_length
-from nanorl.text.encoders import OWN_ENCODERS, Encoder, Reading, encode_row, encode_with, is_prompt
+from nanorl.text.encoders import OWN_ENCODERS, TOO_LONG, Encoder, Reading, encode_row, encode_with, is_prompt
 from nanorl.text.formats import contents_digest, format_of, read_rows
-from nanorl.text.rows import MAX_ROW, UNUSED_KEY, has_any, with_columns
+from nanorl.text.rows import MAX_ROW, UNUSED_KEY, Drop, collecting_remarks, comparable, has_any, prompt_of, with_columns
 from nanorl.text.tasks import is_task
 
 CHUNK = 2**17  # characters that a worker encodes at a time
 PARTS = ("tokens", "index", "rows", "info.json")  # a source's files in the cache
+KEY, NO_KEY = 5, 0  # the index's column for `key_of`, and the key that matches no other
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class EncodedFile:
     """One source in the cache."""
 
     tokens: np.ndarray  # [tokens, 2] ids and labels
-    index: np.ndarray  # [examples, 6] its tokens' start, second sample and end; its notes' span; its packed length
+    index: np.ndarray  # [examples, 7] its tokens' start, second sample and end; its notes' span; its key and length
     rows: np.ndarray  # bytes: each example's notes, as `notes_of` writes them
     info: dict  # digests of the source and of its "examples", and the "counts" of the remarks on its rows
     path: str = ""  # of the source
@@ -87,7 +89,7 @@ def notes_of(group: Group, raw: dict, cfg: Config) -> bytes:
 
 
 def read_example(file: EncodedFile, number: int) -> tuple[Group, dict]:
-    start, middle, end, notes_start, notes_end, _ = file.index[number]
+    start, middle, end, notes_start, notes_end = file.index[number, :KEY]
     row, _, samples = file.rows[notes_start:notes_end].tobytes().partition(b"\n")
     plain: list = [(length, {}) for length in (middle - start, end - middle) if length]
     group = []
@@ -107,22 +109,25 @@ def split_off(data: Dataset, share: float) -> tuple[Dataset, Dataset]:
     return first, last
 
 
-def count_repeated(file: EncodedFile, data: Dataset, with_rows: bool) -> int:
-    """How many of the file's examples are also in `data`. One of a single token stands for a prompt from `reset`."""
+def key_of(group: Group, raw: dict, cfg: Config) -> int:
+    """Equal for examples that pose one problem: by the prompt, or with --env the row, or for a text the tokens."""
+    row, problem = with_columns(raw, cfg.columns, cfg.system), None
+    if not cfg.tokenize_fn and len(group[0].prompt) > 1:
+        with suppress(UserError, Drop), collecting_remarks():  # a fork's encoder may read rows that nanorl cannot
+            problem = row if cfg.env else [*map(comparable, prompt_of(row)), row.get("tools")]
+    key = int(digest(problem or [sample.ids.tolist() for sample in group])[:15], 16)
+    return key if len(group[0].ids) > 1 else NO_KEY  # one token stands for a prompt from `reset`
 
-    def sketches(file: EncodedFile) -> np.ndarray:
-        """Each example's length and two of its tokens as one number, so that few need to be read whole."""
-        start, length = file.index[:, 0], file.index[:, 2] - file.index[:, 0]
-        ids = [file.tokens[start + length * eighths // 8, 0].astype(np.int64) for eighths in (4, 7)]
-        return length << 40 | ids[0] << 20 | ids[1]
 
-    def contents(file: EncodedFile, chosen: np.ndarray) -> Iterator[int]:
-        for start, _, end, row_start, row_end, _ in file.index[chosen]:
-            yield hash(file.tokens[start:end, 0].tobytes() + file.rows[row_start:row_end].tobytes() * with_rows)
+def repeated(data: Dataset, held_out: Dataset) -> list[int]:
+    """The numbers of the examples whose problems are also held out."""
+    keys, held = (np.concatenate([file.index[:, KEY] for file in each.files]) for each in (data, held_out))
+    return np.flatnonzero(np.isin(keys, held[held != NO_KEY])).tolist()
 
-    held = sketches(file)
-    trained = {value for other in data.files for value in contents(other, np.isin(sketches(other), held))}
-    return sum(value in trained for value in contents(file, file.index[:, -1] > 1))
+
+def without(data: Dataset, numbers: list[int]) -> Dataset:
+    files = [replace(file, index=file.index[~np.isin(span, numbers)]) for file, span in zip(data.files, data.spans)]
+    return Dataset(files)
 
 
 # ── Opening ──
@@ -133,11 +138,16 @@ def open_dataset(paths: Sequence[str], reading: Reading) -> Dataset:
     cfg, root = reading.cfg, Path(reading.cfg.cache_dir).expanduser()
     pinned = cfg.cache_tag and all((root / pinned_key([path], reading)).exists() for path in paths)
     apart = pinned or reading.encode in OWN_ENCODERS and not cfg.tokenize_fn
-    files = [
-        file for entry in ([[p] for p in paths] if apart else [paths]) for file in open_entry(entry, reading, root)
-    ]
+    files = []
+    for entry in [[path] for path in paths] if apart else [paths]:
+        with only_for_owner(any(map(is_private, entry))):
+            files += open_entry(entry, reading, root)
     for file in files:
         remarks = [f"{n:,} {'row' if n == 1 else 'rows'} {text}" for text, n in file.info["counts"].items()]
+        lost = sum(n for text, n in file.info["counts"].items() if TOO_LONG in text)
+        too_many = f"{lost:,} of {lost + len(file.index):,} rows have more than the {cfg.max_len:,} tokens that fit"
+        advice = "Give --max-len, which truncates longer samples and drops longer prompts"
+        require(cfg.truncates or 9 * lost <= len(file.index), f"{file.path}: {too_many}. {advice}")
         require(len(file.index), f"{file.path}: no rows left to use: {'; '.join(remarks) or 'the file is empty'}")
         if file.info.get("without_columns"):
             say(f"{file.path} has none of the keys that --columns names, so it is read without that flag.")
@@ -195,14 +205,15 @@ def all_that_encodes(reading: Reading) -> list:
     here, t = Path(__file__).parent, reading.tokenizer
     code = [name_of(reading.encode), *map(digest, [*sorted(here.glob("*.py")), here.parent / "packing.py"])]
     words = [t.backend.to_str(), t.template, t.named, t.stops, t.pad, t.late, t.other_templates]
-    return [code, words, reading.tools, reading.resets, keeps_rows(reading.cfg)]
+    return [code, words, reading.tools, reading.resets, bool(reading.cfg.env), keeps_rows(reading.cfg)]
 
 
 def identify(path: str, cfg: Config, contents: str | None = None) -> str:
     """A digest of the file and of the user's choices that decide its tokens. `contents` is the file's, if known."""
     contents = contents or contents_digest(path)
     script, _, name = (cfg.tokenize_fn or "").rpartition(":")
-    return digest([contents, cfg.max_len, script and digest(Path(script)), name, *reading_flags(cfg)])
+    limit = cfg.max_len if cfg.truncates else [cfg.max_len, "whole"]
+    return digest([contents, limit, script and digest(Path(script)), name, *reading_flags(cfg)])
 
 
 def reading_flags(cfg: Config) -> list:
@@ -223,11 +234,14 @@ def map_source(folder: Path, prefix: str, path: str) -> EncodedFile:
             return np.memmap(file, dtype, "r")
         return np.frombuffer(torch.from_file(str(file), size=size, dtype=torch.uint8).numpy(), dtype)
 
+    info = read_json(folder / f"{prefix}info.json")
     damaged = f"the cache {folder} is damaged; remove it, and {path} is encoded again"
     with blame(damaged, ValueError):
-        tokens, index = mapped("tokens", np.int32).reshape(-1, 2), mapped("index", np.int64).reshape(-1, 6)
+        tokens, index = mapped("tokens", np.int32).reshape(-1, 2), mapped("index", np.int64)
+        # A cache that an earlier release pinned has no keys.
+        index = index.reshape(-1, 7) if info.get("keys") else np.insert(index.reshape(-1, 6), KEY, NO_KEY, axis=1)
     require(len(tokens) == index[-1:, 2].sum(), damaged)  # all that can be checked of a cache with no checksums
-    return EncodedFile(tokens, index, mapped("rows", np.uint8), read_json(folder / f"{prefix}info.json"), path)
+    return EncodedFile(tokens, index, mapped("rows", np.uint8), info, path)
 
 
 # ── Encoding ──
@@ -252,7 +266,7 @@ def write_source(prefix: str, path: str, reading: Reading, identity: str) -> Non
                 require(names == usual, f"{where}: a sample's extra has {names}, but one has {usual}")
             for text, where in part.info["remarks"]:
                 counts[f"{text} (first: {first_row.setdefault(text, where).removeprefix(f'{path}, ')})"] += 1
-            index.write((part.index + [at, at, at, rows.tell(), rows.tell(), 0]).tobytes())
+            index.write((part.index + [at, at, at, rows.tell(), rows.tell(), 0, 0]).tobytes())
             tokens.write(part.tokens.tobytes())
             rows.write(part.rows.tobytes())
             examples.update(part.info["digests"])
@@ -260,7 +274,7 @@ def write_source(prefix: str, path: str, reading: Reading, identity: str) -> Non
     contents = contents_digest(path)
     require(identify(path, cfg, contents) == identity, f"{path} or its encoder changed while it was being encoded")
     digests = dict(identity=identity, contents=contents, examples=examples.hexdigest())
-    write_json(Path(f"{prefix}info.json"), digests | {"without_columns": plain, "counts": counts})
+    write_json(Path(f"{prefix}info.json"), digests | {"keys": True, "without_columns": plain, "counts": counts})
 
 
 def chunks(path: str) -> Iterator[tuple[list[tuple[str, dict]], int]]:
@@ -288,14 +302,14 @@ def encode_chunk(reading: Reading, chunk: list[tuple[str, dict]]) -> EncodedFile
             examples, remarks = encode_row(row, reading)
         info["remarks"] += [(text, where) for text in sorted(remarks)]
         for group in examples:
-            notes = notes_of(group, row, reading.cfg)
+            notes, key = notes_of(group, row, reading.cfg), key_of(group, row, reading.cfg)
             arrays = [np.array([sample.ids, sample.labels], np.int32).T for sample in group]
             middle, end = at + len(arrays[0]), at + sum(map(len, arrays))
-            index.append([at, middle, end, len(rows), len(rows) + len(notes), packed_length(group)])
+            index.append([at, middle, end, len(rows), len(rows) + len(notes), key, packed_length(group)])
             tokens += arrays
             rows += notes
             at = end
             info["digests"] += hashlib.sha256(b"|".join([*map(bytes, arrays), notes.partition(b"\n")[2]])).digest()
             for sample in group:
                 info["extra"].setdefault(str(sorted(sample.extra)), where)
-    return EncodedFile(np.concatenate(tokens), np.array(index, np.int64).reshape(-1, 6), np.asarray(rows), info)
+    return EncodedFile(np.concatenate(tokens), np.array(index, np.int64).reshape(-1, 7), np.asarray(rows), info)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nanorl.errors import blame
 from nanorl.io.files import cached_files, digest
+from nanorl.io.privacy import only_for_owner
 from nanorl.text.rows import as_plain
 
 WORDS = "apple bread chair cloud dance eagle field glass horse house lemon money music night ocean".split()
@@ -41,7 +42,8 @@ def rows_file(name: str, rows: list, cache_dir: str) -> Path:
         with blame(f"{name}[{number}]", TypeError, ValueError, RecursionError):
             lines.append(json.dumps(row, default=as_plain) + "\n")
     folder = Path(cache_dir).expanduser() / f"rows-{digest(lines)[:16]}"
-    return Path(*cached_files(folder, {"rows.jsonl": "".join(lines)}))
+    with only_for_owner(any(rows)):
+        return Path(*cached_files(folder, {"rows.jsonl": "".join(lines)}))
 
 
 def task_files(cache_dir: str) -> tuple[str, ...]:

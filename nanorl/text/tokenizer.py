@@ -212,6 +212,18 @@ def with_template(tokenizer: Tokenizer, template: str, note: str = "") -> Tokeni
     return replace(tokenizer, template=template, note=note, other_templates=others)
 
 
+def with_own_defaults(tokenizer: Tokenizer, system: str | None) -> Tokenizer:
+    """For an export: its templates start by setting the run's arguments and system message, where a caller has not."""
+    values = {name: value for name, value in tokenizer.args.items() if name.isidentifier()}
+    settings = [(f"{name} is not defined", f"{name} = {value!r}") for name, value in values.items()]
+    if system:
+        opening = [{"role": "system", "content": system}]
+        settings.append(("messages[0]['role'] != 'system'", f"messages = {opening!r} + messages"))
+    start = "".join(f"{{% if {missing} %}}{{% set {setting} %}}{{% endif %}}\n" for missing, setting in settings)
+    others = {name: start + template for name, template in tokenizer.other_templates.items()}
+    return replace(tokenizer, template=start + tokenizer.template, other_templates=others)
+
+
 def add_listed_tokens_(backend: tokenizers.Tokenizer, config: dict, limit: float) -> tuple[str, ...]:
     """Add the tokens that the config lists, as transformers does. Returns those that are new."""
     listed = sorted((int(id), t) for id, t in config.get("added_tokens_decoder", {}).items() if int(id) < limit)

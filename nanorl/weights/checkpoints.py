@@ -20,6 +20,7 @@ from torch import Tensor
 from nanorl.distributed import from_rows, is_split, local_part, mesh_of, own_rows, rank, world_size
 from nanorl.errors import UserError, blame, require
 from nanorl.io import files
+from nanorl.io.privacy import only_for_owner
 from nanorl.io.terminal import EXPECTED
 from nanorl.model import Params
 from nanorl.optim import State
@@ -27,6 +28,7 @@ from nanorl.trees import Tree, outline, rebuild, tensors_of, types_of
 
 FORMAT = 2
 KEEP = 2  # the newest checkpoints
+KEPT = "keep"  # a checkpoint with a file of this name is never removed
 # Each kind of file, and how the paths of its tensors start. The last has any other state.
 KINDS = {"params": "params/", "mean": "/mean/", "square": "/square/", "optimizer": ""}
 OWN = "algorithm"  # starts the paths of an algorithm's own tensors, and names their outline
@@ -71,7 +73,7 @@ def add_part(out: Path, state: State, has_own: bool, described: dict) -> bool:
     if complete:
         files.replace_folder(out / f"checkpoints/step-{state.step:06}", new)
         files.sync(out)
-        older = [path for path in checkpoints(out) if step_of(path) <= state.step]
+        older = [path for path in checkpoints(out) if step_of(path) <= state.step and not (path / KEPT).exists()]
         for path in [*older[:-KEEP], *(path for path in unfinished(out) if path.name < new.name)]:
             remove(path)
     return complete
@@ -96,7 +98,8 @@ def write_part(folder: Path, state: State, has_own: bool, described: dict, parts
         files.write_tensors(path, plain_tensors(tensors), metadata)
     if rank() == 0:
         paths.append(folder / "state.json")
-        files.write_json(paths[-1], dict(format=FORMAT, parts=parts, state=numbers) | described)
+        with only_for_owner("samples" in state.unlogged):  # they quote the user's rows
+            files.write_json(paths[-1], dict(format=FORMAT, parts=parts, state=numbers) | described)
     for path in paths:
         files.sync(path)
     lines = files.checksums(paths)
@@ -119,6 +122,14 @@ def remove(folder: Path) -> None:
         os.rmdir(folder)
 
 
+def tidy(out: Path, finished: int) -> None:
+    """At a start, remove the parts that an earlier one left. If it extends a `finished` run, keep that checkpoint."""
+    for path in unfinished(out):
+        remove(path)
+    if finished:
+        (out / f"checkpoints/step-{finished:06}" / KEPT).touch()
+
+
 def read_description(folder: Path) -> dict:
     """state.json, checked and upgraded. One of a later format is refused."""
     saved = files.read_json(folder / "state.json")
@@ -132,10 +143,10 @@ def read_description(folder: Path) -> dict:
 
 def upgraded(saved: dict) -> dict:
     """A state.json of any release, with the keys that it predates. Each gets the value that its run had."""
-    absent: dict = dict(version=None, parts=1, origins={}, inputs={}, template=None, token_ids=[], vocab=None)
+    new: dict = dict(version=None, parts=1, origins={}, inputs={}, template=None, token_ids=[], vocab=None, leaked=[])
     identity = {"eval-share": 0.0, "data-weights": []} | saved["identity"]
-    settings = {"model_impl": "auto", "base": None} | saved["settings"]
-    return absent | saved | {"identity": identity, "settings": settings}
+    settings = {"model_impl": "auto", "base": None, "automatic": []} | saved["settings"]
+    return new | saved | {"identity": identity, "settings": settings}
 
 
 def read_checked(folder: Path) -> dict:

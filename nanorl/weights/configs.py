@@ -62,7 +62,8 @@ def read_arch(config: dict) -> Arch:
         kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
         frequencies = (1 - kept) * frequencies / rope["factor"] + kept * frequencies
     eps, renormalise = config.get("rms_norm_eps", 1e-6), config.get("norm_topk_prob", False)
-    return Arch(tuple(frequencies.tolist()), eps, top, renormalise, unrotated(config) if family == "smollm3" else ())
+    no_rope, pooled = unrotated(config) if family == "smollm3" else (), "router_aux_loss_coef" in config
+    return Arch(tuple(frequencies.tolist()), eps, top, renormalise, no_rope, pooled_balance=pooled)
 
 
 def unrotated(config: dict) -> tuple[int, ...]:
@@ -117,7 +118,7 @@ def tensor_shapes(config: dict) -> dict[str, tuple[int, ...]]:
 # ── Any model, whether model.py or transformers runs it ──
 
 OWN_CLASSIFIER = "NanorlForSequenceClassification"  # where transformers has no class for it
-SIZES = "vocab_size hidden_size max_position_embeddings pad_token_id".split()
+SIZES = "vocab_size hidden_size max_position_embeddings pad_token_id router_aux_loss_coef".split()
 
 
 def choose_arch(config: dict, impl: str) -> Arch:
@@ -131,7 +132,9 @@ def choose_arch(config: dict, impl: str) -> Arch:
         except UserError as error:
             require(impl == "auto", f"{error}. Without --model-impl nanorl, transformers may run it")
     with blame("it needs transformers' code", Exception):
-        return Arch((), network=new_bridge(config))
+        text = (bridge := new_bridge(config)).module.config.get_text_config()
+    balances = hasattr(text, "router_aux_loss_coef") and hasattr(text, "output_router_logits")
+    return Arch((), experts_per_token=balances and getattr(text, "num_experts_per_tok", 0) or 0, network=bridge)
 
 
 def text_config(config: dict, arch: Arch) -> dict:

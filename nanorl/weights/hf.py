@@ -79,6 +79,8 @@ def open_model(name: str, origins: Origins | None = None, impl: str = "auto", ba
         config = configs.with_settings(config, vocab_size=len(tensors[EMBEDDING]))
     if (folder / "tokenizer.json").exists():
         tokenizer = tokenizer_for(folder, configs.text_config(config, under.arch), under.generation)
+    elif not adapter and (template := read_description(folder).get("exported_template")):
+        tokenizer = replace(tokenizer, template=template)
     return ModelSpec(config, under.arch, tokenizer, under.generation, name, origins[name], under)
 
 

@@ -16,7 +16,7 @@ with tempfile.TemporaryDirectory() as scratch:
     new, held_out = task_files(scratch)
     for source, path, count in [(sys.argv[1], old, 200), (sys.argv[2], old_test, 40), (held_out, new_test, 40)]:
         path.write_text("".join(Path(source).read_text().splitlines(keepends=True)[:count]))
-    common = dict(algo="sft", lr=1e-4, batch_size=10, save_every=0, cache_dir=scratch)
+    common = dict(algo="sft", lr=1e-4, warmup=0, dtype="fp32", batch_size=10, save_every=0, cache_dir=scratch)
     _, model = fit(data=old, out=f"{scratch}/first", **common)
     results = {}
     for weights in ([1, 0], [9, 1]):

@@ -62,7 +62,9 @@ def train_peer(ours, out):
                     part.save_pretrained(out / f"step-{state.global_step}")
                 control.should_training_stop = len(saved) + 1 == len(due)
 
-    same = dict(learning_rate=cfg.lr, lr_scheduler_type="constant", beta=cfg.beta, temperature=cfg.temperature)
+    lr = max(line.get("lr", 0) for line in read_log(Path(ours, "metrics.jsonl")))
+    same = dict(learning_rate=lr, warmup_steps=run.cfg.warmup, beta=cfg.beta, temperature=cfg.temperature)
+    same |= dict(lr_scheduler_type="constant_with_warmup")
     same |= dict(num_generations=cfg.group_size, per_device_train_batch_size=cfg.batch_size * cfg.group_size)
     same |= dict(max_completion_length=cfg.max_new_tokens, loss_type="dapo", seed=cfg.seed, shuffle_dataset=False)
     plain = dict(use_cpu=True, bf16=False, gradient_checkpointing=False, model_init_kwargs={"dtype": "float32"})

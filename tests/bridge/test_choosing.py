@@ -114,16 +114,14 @@ def test_a_sample_beyond_gpt2s_learned_positions_is_a_plain_error(capsys):
     flags = job("pretrain", family_model("gpt2", n_positions=32)[1])
     write_rows("sums.jsonl", [{"text": "a" * 40}])
     with pytest.raises(UserError, match="longer than the model's context"):
-        fit(flags)
-    assert "context of 32 tokens" in capsys.readouterr().out
+        fit(flags, "--max-len 99")
+    assert "exceed 32 tokens" in capsys.readouterr().out
 
 
-def test_longrope_is_warned_of_where_it_switches(capsys):
+def test_phi3s_replies_end_where_its_longrope_switches():
     rope = dict(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[4.0] * 4, rope_theta=1e4)
     _, folder = hf_model("model", "phi3", rope_parameters=rope, original_max_position_embeddings=64)
-    for new, warned in [(2, False), (64, True)]:
-        setup(job("grpo", folder), f"--max-new-tokens {new}")
-        assert ("with LongRoPE, a sample of over 64" in capsys.readouterr().out) == warned
+    assert setup(job("grpo", folder))[0].sampler.context == 64
 
 
 def test_lora_targets_are_named_when_one_is_unknown():

@@ -12,6 +12,7 @@ from helpers import fit, gradient, job, nudge_, prepare, setup, weights
 from models import IDS, our_logits, their_logits
 from pytest import approx
 from safetensors.torch import load_file
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 from nanorl.bridge.module import to_theirs
@@ -29,7 +30,7 @@ def answer_logprobs(model, sample):
 @pytest.mark.parametrize("algo, more", [("sft", ""), ("dpo", "--recompute")])
 def test_the_loss_and_the_gradient_equal_transformers(name, algo, more, capsys):
     model, folder = family_model(name)
-    run, state = setup(job(algo, folder, count=4), WHOLE, more)
+    run, state = setup(job(algo, folder, count=4), WHOLE, more, "--balance 0")
     assert ("nanorl's packing" in capsys.readouterr().out) == FAMILIES[name][2]
     groups = [samples for samples, _ in run.data]
     with torch.no_grad():
@@ -79,3 +80,11 @@ def test_the_export_and_its_adapter_open_with_the_same_logits(name):
     else:
         automatic = peft.AutoPeftModelForCausalLM.from_pretrained("out/adapter")
         assert_close(their_logits(automatic, IDS[:40]), ours, atol=1e-4, rtol=0)
+
+
+def test_the_balance_term_of_padded_rows_equals_transformers():
+    model, folder = family_model("gpt-oss", router_aux_loss_coef=0.5)
+    run, state = setup(job("sft", folder, count=3), WHOLE)
+    ids = pad_sequence([torch.tensor(sample.ids) for (sample,), _ in run.data], True, -1)
+    theirs = model(ids.clamp(min=0), attention_mask=ids >= 0, output_router_logits=True).aux_loss
+    assert (ids < 0).any() and gradient(run, state)[0]["balance"] == approx(0.5 * theirs.item(), rel=1e-5)

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pin
 import pytest
 from helpers import ROOT, example, fit, launch, metrics, weights
@@ -85,10 +86,21 @@ def test_a_run_on_a_data_set_resumes_from_before_0_3_with_a_warning(capsys):
     copy_here()
     Path("my/set").mkdir(parents=True)
     shutil.copy("sums.jsonl", "my/set/train.jsonl")
-    fit(flags := "--model tiny --data my/set", "--steps 1")
+    fit(flags := "--model tiny --data my/set", "--steps 1 --max-len 1024")
     dataset, path = datasets.load_dataset("my/set", split="train"), Path("out/checkpoints/step-000001/state.json")
     contents = digest(["train", digest(Path(dataset.cache_files[0]["filename"]))])
     saved = json.loads(path.read_text())
     identity = {"data": [digest([contents, 1024, "", ""])]}
     path.write_text(json.dumps(dict(format=1, state=saved["state"], identity=identity, settings=saved["settings"])))
     assert len(fit(flags, "--steps 2")) == 2 and "a release before 0.3" in capsys.readouterr().out
+
+
+def test_a_cache_that_was_pinned_before_0_4_opens():
+    """Its index had no column of keys."""
+    copy_here()
+    first = fit(flags := "--model tiny --data sums.jsonl --cache-dir cache --cache-tag a")
+    (entry,) = (path.parent for path in Path("cache").glob("*/index"))
+    np.delete(np.fromfile(entry / "index", np.int64).reshape(-1, 7), 5, axis=1).tofile(entry / "index")
+    (entry / "info.json").write_text((entry / "info.json").read_text().replace('"keys": true,', ""))
+    (entry / "SHA256SUMS").unlink()
+    assert [line["loss"] for line in fit(flags, "--out again")] == [line["loss"] for line in first]

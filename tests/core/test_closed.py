@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT
 
 ORDER = ["core", "io", "text", "bridge", "weights", "envs", "runtime", "commands"]
-COMMANDS = ("generate", "show", "plot", "bpe")
+COMMANDS = ("generate", "show", "plot", "compare", "bpe")
 FILES = [path for path in sorted(ROOT.glob("nanorl/**/*.py")) if path.name != "train.py"]
 # The parts of the standard library that the core may use. None of them reads a file or prints.
 PURE = "__future__ collections contextlib dataclasses fractions functools itertools json math re".split()

@@ -111,7 +111,7 @@ def test_sampling_follows_the_distribution_to_its_edges():
 
 
 def test_adamw_equals_torchs_and_gives_the_critic_its_rate():
-    state = new_state({"w": torch.randn(5), "critic.w": torch.randn(3)})
+    state = new_state({"w": torch.randn(5, 2), "critic.w": torch.randn(3, 2)})
     twins = [t.clone().requires_grad_() for t in state.params.values()]
     optimiser = torch.optim.AdamW([dict(params=twins[:1], lr=0.1), dict(params=twins[1:], lr=0.5)], weight_decay=0.1)
     for _ in range(4):

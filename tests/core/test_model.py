@@ -32,12 +32,12 @@ def test_a_top_1_router_learns_from_the_language_loss():
     assert grads["model.layers.0.mlp.gate.weight"].norm() > 1e-4
 
 
-def test_the_balance_term_counts_real_tokens():
+def test_the_experts_load_counts_real_tokens():
     source = fresh_model({"num_experts": 4, "num_experts_per_tok": 2})
     p, x = layers(read_weights(source))[0], 9 * torch.randn(12, 64)
     probs = (x[:9] @ p["mlp.gate.weight"].T).softmax(-1)
     shares = probs.topk(2).indices.flatten().bincount(minlength=4) / 18
-    assert_close(mixture(source.arch, p, x, torch.arange(12) < 9)[1], 4 * shares @ probs.mean(0))
+    assert_close(mixture(source.arch, p, x, torch.arange(12) < 9)[1], torch.stack([shares, probs.mean(0)]))
 
 
 def test_cost_follows_the_experts_used():

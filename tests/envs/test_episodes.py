@@ -225,9 +225,8 @@ def test_an_episode_ends_at_a_limit_and_is_scored(fresh, flags, last, turns, cut
     run = scripted(run, "a<|im_end|>", "b<|im_end|>", last or "unused")
     ((batch,),), logged = run.algo.prepare(run, state.params, take(run.data, np.arange(1)), 0)
     chat = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(CHAT[: 2 * turns])]
-    assert (
-        seen[0] == (chat[-1]["content"], {"prompt": "Q", "episode": chat}) and logged["samples"][0]["episode"] == chat
-    )
+    assert seen[0] == (chat[-1]["content"], {"prompt": "Q", "episode": chat, "cut_off": last == "c"})
+    assert logged["samples"][0]["episode"] == chat
     assert [logged[name] for name in ("turns", "cut_off", "reward/env")] == [turns, cut_off, turns / 8]
     assert logged["reward"] == 10 + turns / 8 and len(batch.targets) == 4 * logged["reply_length"]
     assert batch.tokens == 4 * (len(chat_ids(world_of(run).tokenizer, chat)) - 1 - (last == "c"))

@@ -290,8 +290,8 @@ def test_a_thought_that_the_prompt_opened_is_no_answer_to_any_checker():
     flags = job("grpo", brief_model(template=template)[1]), "--reward number math task --group-size 2 --batch-size 1"
     write_rows("sums.jsonl", [{"prompt": "?", "answer": "9", "words": ["9"]}])
     run, state = setup(*flags)
-    ids = [world_of(run).tokenizer.backend.encode(text).ids for text in ("it is 9", "8?</think>it is 9")]
-    run = with_sampler(run, lambda *_: [[Reply(one, [0.0] * len(one), False) for one in ids]])
+    ids = [world_of(run).tokenizer.backend.encode(f"{text}<|im_end|>").ids for text in ("it is 9", "8?</think>it is 9")]
+    run = with_sampler(run, lambda *_: [[Reply(one, [0.0] * len(one), True) for one in ids]])
     _, logged = run.algo.prepare(run, state.params, take(run.data, np.arange(1)), 0)
     assert [[s["rewards"][name] for name in ("number", "math", "task")] for s in logged["samples"]] == [
         [0] * 3,
@@ -369,7 +369,7 @@ def test_many_unusable_answers_are_refused_before_step_1_with_the_first_ones_lin
     rows[9]["answer"] = rows[14]["answer"] = answer
     write_rows("bad.jsonl", rows)
     with pytest.raises(UserError, match=f"bad.jsonl, line 10: .*{cause}.*cannot use: 2 of 19$"):
-        fit(flags, "--model", fresh)
+        fit(flags, "--max-len 1024 --model", fresh)
     assert not metrics()
 
 

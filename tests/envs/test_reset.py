@@ -175,7 +175,7 @@ def test_a_group_with_different_openings_plays_each_and_is_reported(game, capsys
         ("reset(self, seed)", "return [{'role': 'me', 'content': ''}]", "unknown role"),
         ("reset(self, seed)", "return [{'role': 'user', 'content': {1}}]", "not JSON serializable"),
         ("reset(self, seed)", "return [{'role': 'assistant', 'content': 'Hi'}]", "last message is the assistant's"),
-        ("reset(self, seed)", "return [{'role': 'user', 'content': 'x' * 2000}]", "over --max-len"),
+        ("reset(self, seed)", "return [{'role': 'user', 'content': 'x' * 40000}]", "over --max-len"),
         ("step(self, reply)", "return [], 1", r"not \(list of messages, reward, done\)"),
         ("step(self, reply)", "return [], 1, True, 3", "fourth value.*it is 3"),
         ("step(self, reply)", "return [], 1, True, {'a': 'b'}", "fourth value.*'b'"),

@@ -23,15 +23,15 @@ from nanorl.errors import UserError
 from nanorl.text.tokenizer import read_tokenizer, write_tokenizer
 
 
-def test_a_reward_models_clamp_is_named_once_and_can_be_moved(fresh, capsys):
+def test_a_reward_models_scores_are_clamped_only_if_asked(fresh, capsys):
     judge, folder = hf_model("judge", "llama", "SequenceClassification", num_labels=1)
     judge.score.weight.data *= 100
     judge.save_pretrained(folder)
     scores = {}
-    for clip in ("", "--reward-clip 10", "--reward-clip 0"):
+    for clip in ("--reward-clip 3", "--reward-clip 10", ""):
         fit(job("grpo", fresh), "--reward judge --steps 2 --lr 0", clip, f"--out out{len(scores)}")
         scores[clip] = [sample["rewards"]["judge"] for sample in metrics(f"out{len(scores)}", "samples.jsonl")]
-        assert capsys.readouterr().out.count("--reward-clip") == (clip != "--reward-clip 0")
+        assert capsys.readouterr().out.count("--reward-clip") == bool(clip)
     usual, wider, raw = scores.values()
     assert max(map(abs, raw)) > 10
     assert usual == approx([min(max(x, -3), 3) for x in raw]) and wider == approx([min(max(x, -10), 10) for x in raw])

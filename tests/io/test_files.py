@@ -104,7 +104,7 @@ def test_what_a_save_that_was_killed_left_is_removed(fresh):
     Path("out/checkpoints/.step-000004.new").mkdir()
     Path("out/checkpoints/.step-000004.new/.tmpik528Q").write_text("half of a safetensors file")
     fit(*flags, "--steps 6")
-    assert sorted(os.listdir("out/checkpoints")) == ["step-000005", "step-000006"]
+    assert sorted(os.listdir("out/checkpoints")) == ["step-000003", "step-000005", "step-000006"]
 
 
 @pytest.mark.parametrize("umask, mode", [(0o002, 0o664), (0o077, 0o600)])

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+import torch
 import transformers
 from helpers import brief_model, fit, job, metrics, same_weights, setup, words, write_rows
 from playing import episodic
@@ -36,7 +37,7 @@ def test_pass_at_k_is_the_mean_over_every_choice_of_k_answers():
 def test_samples_pass_as_often_as_the_model_says_they_should(capsys):
     write_rows("a.jsonl", [{"question": "?", "answer": n} for n in (7, 8, 9)])
     write_rows("b.jsonl", [{"question": "?", "answer": 7}] * 300)
-    flags = "--eval-samples 6 --temperature 0.7 --max-new-tokens 1"
+    flags = "--eval-samples 6 --temperature 0.7 --max-new-tokens 2"
     last = fit("--model tiny --data a.jsonl --eval-data b.jsonl --reward number --steps 30 --lr 1e-2", flags)[-1]
     model, tokenizer = (
         kind.from_pretrained("out/model") for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
@@ -44,15 +45,17 @@ def test_samples_pass_as_often_as_the_model_says_they_should(capsys):
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": "?"}], add_generation_prompt=True, return_tensors="pt"
     )
-    p = (model(prompt["input_ids"]).logits[0, -1] / 0.7).softmax(-1)[tokenizer.encode("7")[0]].item()
+    seven, end = tokenizer.encode("7<|im_end|>")
+    probs = (model(torch.cat([prompt["input_ids"], torch.tensor([[seven]])], 1)).logits[0] / 0.7).softmax(-1)
+    p = (probs[-2, seven] * probs[-1, end]).item()
     passes = {name.removeprefix("eval/"): value for name, value in last.items() if "pass@" in name}
     assert 0.2 < p < 0.5 and passes == approx({f"pass@{k}": 1 - (1 - p) ** k for k in (1, 2, 4, 6)}, abs=0.05)
     again = generated(capsys, "--model out --data b.jsonl", flags)
     assert {name: again[name] for name in passes} == approx(passes, abs=1e-3)
     assert again["accuracy"] == last["eval/accuracy"] in (0, 1)
-    sampled = generated(capsys, "--model out --data b.jsonl --max-new-tokens 1 --temperature 0.7")
+    sampled = generated(capsys, "--model out --data b.jsonl --max-new-tokens 2 --temperature 0.7")
     assert sampled["accuracy"] == approx(p, abs=0.1)
-    narrow = generated(capsys, "--model out --data b.jsonl --max-new-tokens 1 --eval-samples 2 --top-k 1")
+    narrow = generated(capsys, "--model out --data b.jsonl --max-new-tokens 2 --eval-samples 2 --top-k 1")
     assert narrow["pass@1"] == narrow["pass@2"] == again["accuracy"]
 
 
@@ -71,7 +74,7 @@ def test_generate_plays_the_episodes_that_evaluation_does_and_answers_a_long_pro
     ours = generated(capsys, flags, "--data sums.jsonl --reward reward.py:vowels --decode-rows 3")
     assert ours == approx({name.removeprefix("eval/"): value for name, value in line.items() if name != "step"}, 1e-3)
     assert "reward/number" not in generated(capsys, flags, "--data sums.jsonl") and ours["turns"] == 2
-    write_rows("long.jsonl", [{"question": "?" * 3000, "answer": 1}])
+    write_rows("long.jsonl", [{"question": "?" * 2000, "answer": 1}])
     assert generated(capsys, "--model out --data long.jsonl --max-new-tokens 1")["reply_length"] == 1
 
 

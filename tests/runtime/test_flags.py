@@ -90,7 +90,8 @@ def test_torchrun_lets_every_flag_through():
 def test_the_saved_config_repeats_the_run():
     flags = job("ppo", "tiny"), "--shape '{hidden_size: 32, rms_norm_eps: 1e-5}' --lr 1e-5"
     fit(*flags)
-    assert replace(configure("--config out/config.yaml"), config=None) == configure(*flags)
+    again = replace(configure("--config out/config.yaml"), config=None, automatic=())
+    assert again == replace(configure(*flags), automatic=())
     fit("--config out/config.yaml --out again")
     assert same_weights("out", "again")
 

@@ -183,4 +183,4 @@ def test_a_run_that_ends_diverged_fails_and_exports_nothing(fresh, flags):
 def test_help_gives_the_reply_length_on_your_own_data(capsys):
     with pytest.raises(SystemExit):
         command("--algo grpo --help")
-    assert "default is 256" in " ".join(capsys.readouterr().out.replace("│", " ").split())
+    assert "By default 1024, or 4096" in " ".join(capsys.readouterr().out.replace("│", " ").split())

@@ -25,6 +25,7 @@ class Server:
     flags: str = ""
     calls: list = field(default_factory=list)
     loaded: list = field(default_factory=list)
+    queries: set = field(default_factory=set)
 
 
 @torch.no_grad()
@@ -110,8 +111,10 @@ def serve(dialect, folder, dtype=torch.float32, **options):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+            path, _, query = self.path.partition("?")
             with lock:
-                result = answer(server, self.path, body, self.headers.get("Authorization"))
+                server.queries.add(query)
+                result = answer(server, path, body, self.headers.get("Authorization"))
             with suppress(ConnectionError):
                 if result:
                     self.send_response(result[0])

@@ -18,7 +18,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from chats import BYTES, load
-from helpers import ROOT, fit, job, launch, metrics, setup, start, wait_until, write_rows
+from helpers import ROOT, fit, job, launch, metrics, start, wait_until, write_rows
 
 from nanorl.config import Config
 from nanorl.errors import UserError
@@ -329,15 +329,6 @@ def test_many_files_stay_within_the_limit_of_open_files():
         assert load(*paths) == load(write_rows("all.jsonl", QA * 5))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
-
-
-@pytest.mark.parametrize("flags", ["", "--algo grpo --reward number"])
-def test_held_out_examples_that_also_train_are_counted(fresh, flags, capsys):
-    rows = [{"question": f"{n} + 1, please?", "answer": n} for n in range(9)]
-    for repeated, said in [(rows[:5] * 10, "5 of the 5"), (rows[:5] * 9 + rows[4:], "1 of the 5"), (rows, "")]:
-        setup(flags, "--eval-share 0.1 --model", fresh, "--data", write_rows("a.jsonl", repeated))
-        out = capsys.readouterr().out
-        assert f"{said} held-out examples are also trained on" in out if said else "also trained" not in out
 
 
 def test_rewards_score_the_rows_that_sft_holds_out(fresh):

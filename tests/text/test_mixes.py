@@ -87,7 +87,7 @@ def test_columns_apply_to_the_sources_that_have_their_keys(fresh, capsys):
 
 @pytest.mark.parametrize("algo", ["sft", "dpo"])
 def test_each_held_out_source_has_the_figures_that_it_would_have_alone(algo, mix, capsys):
-    rows = [row | {"answer": n % 2} for n, row in enumerate(sums(9))]
+    rows = [row | {"answer": n % 2, "prompt": f"Held out: {n}"} for n, row in enumerate(sums(9))]
     write_rows("a.jsonl", rows[:2]), write_rows("b.jsonl", rows[2:]), write_rows("all.jsonl", rows)
     Path("reward.py").write_text(VOWELS)
     flags = f"{mix} --algo {algo} --steps 2 --max-new-tokens 6 --reward number reward.py:vowels --eval-data"
@@ -118,12 +118,12 @@ def test_a_source_that_is_too_small_for_the_held_out_share_has_no_figures(mix):
 
 @pytest.mark.parametrize(
     "metric, step, way",
-    [("loss/small", 3, "lower"), ("max:eval/loss", 0, "higher"), ("min:loss", 3, "lower"), ("loss", 3, "lower")],
+    [("loss/small", 3, "lowest"), ("max:eval/loss", 0, "highest"), ("min:loss", 3, "lowest"), ("loss", 3, "lowest")],
 )
 def test_keep_best_goes_the_way_that_is_asked_and_says_which(metric, step, way, mix, capsys):
     fit(mix, f"--steps 3 --eval-every 1 --eval-data big.jsonl small.jsonl --keep-best {metric}")
     assert json.loads(Path("out/best/best.json").read_text())["step"] == step
-    assert f"({way} is better)" in capsys.readouterr().out
+    assert f"the {way} so far" in capsys.readouterr().out
 
 
 def test_a_resume_with_the_other_direction_chooses_anew(mix, capsys):

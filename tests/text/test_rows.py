@@ -229,11 +229,11 @@ def test_a_repeated_list_adds_up_and_replaces_the_files():
 
 
 @pytest.mark.parametrize("flags", ["", "--algo grpo --reward style --max-len 99"])
-def test_training_rows_are_not_called_held_out_whatever_the_files_name(fresh, flags, capsys):
+def test_rows_that_are_all_held_out_too_train_with_a_warning(fresh, flags, capsys):
     setup(
         flags, "--model", fresh, "--data", write_rows("a.jsonl", [CHAT]), "--eval-data", write_rows("b.jsonl", [CHAT])
     )
-    assert "b.jsonl: 1 of the 1 held-out examples are also trained on" in capsys.readouterr().out
+    assert "warning: 1 of the training examples are also held out" in capsys.readouterr().out
 
 
 def test_the_shakespeare_recipe_holds_out_the_end_of_the_text():

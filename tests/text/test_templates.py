@@ -159,7 +159,7 @@ def test_the_chat_flags_hold_for_training_sampling_evaluation_and_generate(fresh
     generate.main(words("--model out/model --max-new-tokens 2 --data a.jsonl --columns '{question: q}'"))
     generate.main("--model out --max-new-tokens 2 --prompt 1+1".split())
     theirs, expected = transformers.AutoTokenizer.from_pretrained("out/model"), []
-    assert theirs.chat_template == template("qwen3")
+    assert theirs.chat_template.endswith(template("qwen3"))
     for row in rows:
         messages = [{"role": "system", "content": row.get("system", "- BRIEF")}, *chat(row["q"])]
         options = row.get("chat_template_kwargs", {"enable_thinking": False}) | dict(return_dict=False)

@@ -30,16 +30,18 @@ def exact_in_bf16():
 
 
 @pytest.mark.parametrize("lora", ["--lr 1e-5", "--lora-rank 8 --lr 1e-4"])
-def test_updates_far_below_bf16s_step_reach_an_export_that_is_opened_in_bf16(lora):
+@pytest.mark.parametrize("dtype", ["", "--dtype bf16"])
+def test_updates_far_below_bf16s_step_reach_an_export_that_is_opened_in_bf16(lora, dtype):
     flags = job("sft", exact_in_bf16()), lora, "--steps 3"
-    fit(*flags, "--out fp32")
-    fit(*flags, "--dtype bf16")
+    fit(*flags, "--dtype fp32 --out fp32")
+    fit(*flags, dtype)
     opened = transformers.AutoModelForCausalLM.from_pretrained("out/model", dtype=torch.bfloat16).state_dict()
     start, exact, ours = (
         torch.cat([tree[name].flatten().float() for name in sorted(opened) if "proj" in name])
         for tree in (load_file("model/model.safetensors"), weights("fp32"), opened)
     )
     update = exact - start
+    assert {tensor.dtype for tensor in weights("out").values()} == {torch.bfloat16}
 
     def kept(result):
         return (result - start).double() @ update.double() / update.double().square().sum()

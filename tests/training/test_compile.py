@@ -128,7 +128,9 @@ class Tape(TorchDispatchMode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--dtype bf16 --lora-rank 2 --top-k 99 --top-p 0.99", "episodes"])
-def test_a_run_has_one_cache_and_captures_each_shape_once_and_replays_see_new_weights_and_prompts(flags, monkeypatch):
+def test_graphs_are_captured_again_only_when_the_cache_grows_and_replays_see_new_weights_and_prompts(
+    flags, monkeypatch
+):
     shapes, caches = [], set()
 
     def record(step_, slots):
@@ -137,7 +139,7 @@ def test_a_run_has_one_cache_and_captures_each_shape_once_and_replays_see_new_we
             step_()
         for tensor, value in before:  # recording runs nothing
             tensor.copy_(value)
-        shapes.append(step_.args[-2:])
+        shapes.append((slots.ids.shape, *step_.args[-2:]))
         caches.add(slots.kv[0])
         return tape.replay
 
@@ -154,7 +156,7 @@ def test_a_run_has_one_cache_and_captures_each_shape_once_and_replays_see_new_we
     monkeypatch.setattr(rollout, "capture_graph", record)
     lines = fit(*flags)
     assert shapes and len(shapes) == len(set(shapes)) and max(line["rollout_gap"] for line in lines[1:]) < 0.02
-    assert len(caches) == 1 and untimed("out") == untimed("unrecorded")
+    assert len(caches) <= 2 and untimed("out") == untimed("unrecorded")
     assert Path("out/samples.jsonl").read_text() == Path("unrecorded/samples.jsonl").read_text()
 
 

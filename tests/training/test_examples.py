@@ -168,7 +168,8 @@ def test_muon_equals_torchs_muon_and_adamw(compiling, monkeypatch):
     matrices = [name for name in theirs if name.endswith("_proj.weight")]
     peers = [
         torch.optim.Muon([theirs[name] for name in matrices], 1e-3, 0.5, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW([tensor for name, tensor in theirs.items() if name not in matrices], 1e-3, weight_decay=0.5),
+        torch.optim.AdamW([model.lm_head.weight, model.model.embed_tokens.weight], 1e-3, weight_decay=0.5),
+        torch.optim.AdamW([tensor for name, tensor in theirs.items() if "norm" in name], 1e-3, weight_decay=0),
     ]
     flat = torch.zeros(sum(tensor.numel() for tensor in start.values()))
     for _ in range(3):

@@ -20,6 +20,9 @@ from nanorl.config import Config
 from nanorl.errors import UserError
 from nanorl.optim import ADAMW, update_
 from nanorl.packing import as_sample, pack
+from nanorl.text.tokenizer import train_tokenizer
+
+(NEWLINE,) = train_tokenizer().backend.encode("\n").ids
 
 
 def sft_inputs(folder):
@@ -37,6 +40,22 @@ def test_sft_equals_transformers_and_trl(tied):
     data = Dataset.from_dict({"input_ids": ids, "labels": labels})
     peer = trl.SFTTrainer(model, trl.SFTConfig(**PLAIN), train_dataset=data)
     assert_same_gradient(ours, model, peer.compute_loss(model, peer.data_collator(list(peer.train_dataset))))
+
+
+@pytest.mark.parametrize(
+    "family, flags",
+    [("mixtral", ""), ("mixtral", "--recompute"), ("qwen3_moe", ""), ("qwen3_moe", "--model-impl transformers")],
+)
+def test_a_loaded_mixture_of_experts_gets_trls_balance_term(family, flags):
+    model, folder = hf_model("model", family, router_aux_loss_coef=0.5)
+    ours, (ids, labels) = gradient(*setup(job("sft", folder), WHOLE, "--micro-tokens 2048", flags)), sft_inputs(folder)
+    ids, labels = [[*row, NEWLINE] for row in ids], [[*row, -100] for row in labels]  # the router sees every token
+    data = Dataset.from_dict({"input_ids": ids, "labels": labels})
+    peer = trl.SFTTrainer(model, trl.SFTConfig(**PLAIN), train_dataset=data)
+    (loss := peer.compute_loss(model, peer.data_collator(list(peer.train_dataset)))).backward()
+    assert ours[0]["balance"] > 0.9 and ours[0]["loss"] == approx(loss.item(), abs=1e-5)
+    router = next(name for name in ours[1] if name.endswith("mlp.gate.weight"))
+    assert_close(ours[1][router], model.get_parameter(router).grad, atol=2e-5, rtol=1e-3)
 
 
 def test_dpo_equals_trl():

@@ -239,7 +239,7 @@ def test_lora_on_a_base_model_says_to_serve_the_merged_model(family, capsys):
         1
     ]
     fit(job("sft", folder), "--lora-rank 2 --lr 1e-2")
-    assert "To serve it, use out/model" in "".join(capsys.readouterr().out.splitlines()[-4:])
+    assert "To serve it, use out/model" in "".join(capsys.readouterr().out.splitlines()[-5:])
     ids = [1, 2, *IDS[:20]]
     close(
         their_logits(peft.AutoPeftModelForCausalLM.from_pretrained("out/adapter"), ids), their_logits("out/model", ids)

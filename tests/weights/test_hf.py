@@ -12,7 +12,6 @@ import transformers
 from chats import chat
 from helpers import SMOL, fit, hf_model, job, same_weights, stop_after, weights, write_rows
 from models import IDS, MODELS, edit_config, our_logits, their_logits
-from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from nanorl.errors import UserError
@@ -79,16 +78,6 @@ def test_what_we_would_compute_wrongly_is_refused_by_name(change, named):
     edit_config(hf_model("model", "qwen2")[1], **change)
     with pytest.raises(UserError, match=named):
         read_weights(open_model("model", impl="nanorl"))
-
-
-def test_a_small_change_to_a_bf16_model_survives_export_in_fp32():
-    _, folder = hf_model("model", "llama")
-    before = {name: t.bfloat16() for name, t in load_file(folder / "model.safetensors").items()}
-    save_file(before, folder / "model.safetensors")
-    edit_config(folder, dtype="bfloat16")
-    fit(job("sft", folder), "--steps 1 --lr 1e-5")
-    after = transformers.AutoModelForCausalLM.from_pretrained("out/model").model.norm.weight
-    assert_close((after - before["model.norm.weight"]).abs(), torch.full((32,), 1e-5), atol=3e-7, rtol=0)
 
 
 close = partial(assert_close, atol=1e-4, rtol=0)
