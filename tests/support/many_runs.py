@@ -2,6 +2,8 @@
 
 import json
 import sys
+import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,6 +34,19 @@ def factored_update_(params, grads, state, rates, count, cfg):
     return state
 
 
+def lasting_gloo_threads(seconds=10):
+    """Linux may still list a thread that has been joined. Those of a group that is kept alive never end."""
+    for _ in range(10 * seconds):
+        names = []
+        for path in Path("/proc/self/task").glob("*/comm"):
+            with suppress(OSError):  # it has just ended
+                names += [name for name in path.read_text().split() if "gloo" in name]
+        if not names:
+            break
+        time.sleep(0.1)
+    return names
+
+
 if __name__ == "__main__":
     runtime.save = save
     muon, factored = example("muon"), Optimizer(lambda _: {}, factored_update_)
@@ -41,5 +56,4 @@ if __name__ == "__main__":
             table_for(args.pop(0) if args[0] in KINDS else "sft", train.ALGORITHMS)
             train.ALGORITHMS |= {name: replace(BUILT_IN["sft"], optimizer=own) for name, own in optimizers.items()}
             train.main(args)
-    threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-    assert not [name for name in threads if "gloo" in name], "a gloo thread that outlives its group can abort the exit"
+    assert not (left := lasting_gloo_threads()), f"{left} outlive their group, and can abort the exit"
