@@ -18,9 +18,9 @@ from nanorl.io.privacy import is_private
 from nanorl.io.terminal import printable, run_main, say
 from nanorl.kv_cache import Session
 from nanorl.model import Model
-from nanorl.rollout import Sampler, schedule
+from nanorl.rollout import schedule
 from nanorl.run import Run
-from nanorl.runtime.defaults import context_of, reply_room
+from nanorl.runtime.defaults import reply_room, sampler_for
 from nanorl.runtime.evaluate import answer_questions
 from nanorl.runtime.flags import check_values, given_flags
 from nanorl.runtime.inputs import empty_rows, open_questions, with_chat_flags
@@ -99,10 +99,8 @@ def main(args: list[str]) -> None:
         model, tokenizer = Model(source.arch, frozen(read_weights(source), compute)), source.tokenizer
         if tokenizer.note:
             say(tokenizer.note)
-    lengths: dict = dict(max_len=context_of(source), max_new_tokens=reply_room(tokenizer))
-    cfg = replace(cfg, **lengths | given)
-    context = context_of(source) if cfg.max_len <= context_of(source) else Sampler.context
-    sampler = Sampler(tokenizer.size, tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p, context)
+    cfg = replace(cfg, **dict(max_len=source.context, max_new_tokens=reply_room(tokenizer)) | given)
+    sampler = sampler_for(cfg, source, tokenizer.size)
     run = Run(cfg=cfg, algo=ALGORITHMS["sft"], arch=model.arch, sampler=sampler, steps=0, compute=compute)
     if data:
         rewards, questions = load_rewards(cfg, compute, {}, {}, {}), open_questions(data, tokenizer, cfg, env)

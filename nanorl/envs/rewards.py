@@ -19,13 +19,12 @@ from nanorl.errors import blame, require
 from nanorl.forward import forward, scores
 from nanorl.io.files import load_function
 from nanorl.io.terminal import say
-from nanorl.model import Model
+from nanorl.model import Model, Params
 from nanorl.packing import pack
 from nanorl.text.chat import scored_sample
 from nanorl.text.rows import LEFT_OUT, collecting_remarks, prompt_of, tools_of
-from nanorl.text.tokenizer import Tokenizer
 from nanorl.weights.configs import is_classifier
-from nanorl.weights.hf import Origins, fingerprint, frozen, open_model, read_weights
+from nanorl.weights.hf import ModelSpec, Origins, fingerprint, frozen, open_model, read_weights
 
 Reward = Callable[[list[str], list[dict]], list[float | None]]  # the same over many completions and their rows
 CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -65,9 +64,10 @@ def call_each(function: Callable, completions: list[str], rows: list[dict], work
     return values
 
 
-def model_reward(model: Model, tokenizer: Tokenizer, compute: Compute, cfg: Rollouts) -> Reward:
+def model_reward(source: ModelSpec, weights: Params, compute: Compute, cfg: Rollouts) -> Reward:
     """A classifier's score for each chat, in its own tokens and template, clamped to ±--reward-clip."""
     eager = Compute(replace(compute.layout, fixed=False), compute.dtype)  # uncompiled, since the lengths are unknown
+    model, tokenizer = Model(source.arch, frozen(weights, compute)), source.tokenizer
     warn_once, clip = cache(say), cfg.reward_clip or math.inf
 
     def reward(completions: list[str], rows: list[dict]) -> list:
@@ -77,6 +77,9 @@ def model_reward(model: Model, tokenizer: Tokenizer, compute: Compute, cfg: Roll
             groups = [[scored_sample(tokenizer, chat, tools_of(row, chat))] for chat, row in zip(chats, rows)]
         for text in sorted(text for text in remarks if text.startswith(LEFT_OUT)):
             warn_once(f"warning: a reward model scores chats {text}.")
+        longest = max((len(sample.ids) for (sample,) in groups), default=0)
+        too_long = f"a chat has {longest:,} tokens, but its context has {source.context:,}"
+        require(longest <= source.context, f"{too_long}. Lower --max-new-tokens or --max-len")
         values = np.zeros(len(groups))
         for batch in pack(groups, eager.layout):
             values[batch.groups] = scores(forward(model, eager, batch)).tolist()
@@ -112,7 +115,7 @@ def load_rewards(cfg: Config, compute: Compute, functions: dict, origins: Origin
             require(is_classifier(source.config), f"--reward {spec} is not a classifier; --algo reward trains one")
             weights = read_weights(source)
             digests[f"--reward {spec}"] = fingerprint(source, weights)
-            reward = model_reward(Model(source.arch, frozen(weights, compute)), source.tokenizer, compute, cfg)
+            reward = model_reward(source, weights, compute, cfg)
         name = Path(spec).name.rpartition(":")[2]
         rewards[spec if name in rewards or name in taken else name] = reward
     require(len(rewards) == len(cfg.reward), "--reward names the same reward twice")

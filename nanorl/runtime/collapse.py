@@ -59,7 +59,8 @@ def last_good_model(run: Run, out: Path, step: int) -> str:
 
 def require_no_collapse(run: Run, state: State, folder: Folder) -> None:
     """All ranks call it. An algorithm that chooses its problems is judged only by its KL."""
-    if not (found := find_collapse(folder.log)) or run.algo.choose and not run.reference:
+    judged = run.algo.samples and (run.reference or not run.algo.choose)
+    if not judged or not (found := find_collapse(folder.log)):
         return
     if state.step > folder.saved:  # first, since saving removes an older checkpoint
         save(run, state, folder)

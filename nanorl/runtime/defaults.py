@@ -13,6 +13,7 @@ from nanorl.distributed import gather
 from nanorl.io.terminal import say
 from nanorl.lora import USUAL_RMS
 from nanorl.model import Params
+from nanorl.rollout import Sampler
 from nanorl.run import Algorithm
 from nanorl.text.tokenizer import Tokenizer, render
 from nanorl.weights.hf import ModelSpec
@@ -36,12 +37,10 @@ def with_defaults(cfg: Config, kept: dict, **values: Any) -> Config:
     return replace(cfg, **{name: value for name, value in values.items() if name in cfg.automatic} | kept)
 
 
-def context_of(source: ModelSpec) -> int:
-    """The most tokens in a sequence. With LongRoPE, one over the original context would change its whole batch."""
-    config = source.text_config
-    rope = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
-    original = "long_factor" in rope and rope.get("original_max_position_embeddings")
-    return original or config.get("max_position_embeddings", 2**31)
+def sampler_for(cfg: Config, source: ModelSpec, vocab: int) -> Sampler:
+    """Replies end at the model's context, unless --max-len asks for more."""
+    context = source.context if cfg.max_len <= source.context else Sampler.context
+    return Sampler(vocab, source.tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p, context)
 
 
 def reply_room(tokenizer: Tokenizer) -> int:
@@ -52,7 +51,7 @@ def reply_room(tokenizer: Tokenizer) -> int:
 
 def for_model(cfg: Config, kept: dict, algo: Algorithm, source: ModelSpec) -> Config:
     """The lengths, and the weight of the experts' balance. An algorithm's own --max-len truncates as a user's does."""
-    context, balance = context_of(source), source.text_config.get("router_aux_loss_coef", cfg.balance)
+    context, balance = source.context, source.text_config.get("router_aux_loss_coef", cfg.balance)
     max_len, room = min(algo.defaults.get("max_len", LONGEST), context), min(reply_room(source.tokenizer), context)
     cfg = replace(cfg, truncates="max_len" not in cfg.automatic or "max_len" in algo.defaults)
     return with_defaults(cfg, kept, max_len=max_len, max_new_tokens=room, balance=balance)

@@ -32,7 +32,7 @@ from nanorl.text.formats import format_of
 GROUPS = {group.__name__.lower(): group for group in reversed(Config.__bases__)}
 TYPES = {field.name: field.type for group in GROUPS.values() for field in fields(group)}
 DERIVED = ("lr", "warmup", "max_len", "max_new_tokens", "balance")  # see defaults.py
-KEPT = ("base_lr", "batch_size", "reward_clip")  # a release has changed these defaults, so a resumed run keeps its own
+CHANGED = ("base_lr", "batch_size", "reward_clip")  # defaults that a release has changed. A resumed run keeps its own
 RATES = {"lr", "base_lr"}
 HELP = {"-h", "--help"}
 PATHS = "out model base teacher tokenizer data eval_data chat_template tokenize_fn reward env".split()
@@ -233,8 +233,8 @@ def resolve(given: dict, algorithms: dict[str, Algorithm], functions: dict | Non
         defaults.pop("steps", None)  # the table's are for the built-in task
     if built_in:
         defaults |= {"reward": () if env else ("task",), "max_new_tokens": 32 if fresh else 20}
-    values, fixed = defaults | chosen, chosen.keys() | defaults.keys() - {*KEPT, "max_len"}
-    values["automatic"] = tuple(name for name in DERIVED + KEPT if name not in fixed)
+    values, fixed = defaults | chosen, chosen.keys() | defaults.keys() - {*CHANGED, "max_len"}
+    values["automatic"] = tuple(name for name in DERIVED + CHANGED if name not in fixed)
     values |= {name: expand_home(values[name]) for name in PATHS if values.get(name)}
     if shape := values.get("shape"):
         values["shape"] = with_floats(shape)

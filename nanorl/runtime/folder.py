@@ -75,6 +75,11 @@ class Folder:
     saved_at: float = field(default_factory=time.monotonic)
     home: Path = field(default_factory=Path.cwd)  # where the run began, since a reward may have gone elsewhere
 
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest example that has a loss."""
+        return max(int(dataset.lengths.max()) for dataset in (self.data, self.held_out) if dataset)
+
 
 @contextmanager
 def claim_folder(cfg: Config) -> Iterator[Config]:

@@ -102,6 +102,8 @@ def open_data(cfg: Config, algo: Algorithm, tokenizer: Tokenizer, env: Callable 
 def leaked_examples(cfg: Config, data: Dataset, held: Dataset | None, saved: dict) -> list[int]:
     """The numbers of the examples to leave out of training, since they are held out. A resumed run keeps its own."""
     found = repeated(data, held) if held else []
+    if held and not all(file.info.get("keys") for file in data.files + held.files):
+        say("warning: the pinned cache is too old to show which rows are also held out. A new --cache-tag would.")
     leaked = saved["leaked"] if saved else found if can_train_on(without(data, found), cfg) else []
     if leaked:
         say(f"{len(leaked):,} of the {len(data):,} examples are left out of training, since they are also held out.")

@@ -27,9 +27,8 @@ from nanorl.lora import new_adapter, new_token_rows
 from nanorl.model import EMBEDDING, Model, Params
 from nanorl.optim import CRITIC, State, new_state
 from nanorl.packing import Layout
-from nanorl.rollout import Sampler
 from nanorl.run import Algorithm, Run, torch_engine
-from nanorl.runtime.defaults import WARMUP, as_started, context_of, for_model, with_defaults, with_learning_rate
+from nanorl.runtime.defaults import WARMUP, as_started, for_model, sampler_for, with_defaults, with_learning_rate
 from nanorl.runtime.flags import check_flags, check_sampling, ignored_flags
 from nanorl.runtime.folder import Folder
 from nanorl.runtime.inputs import has_chats, input_digests, open_data, open_policy_and_teacher, untrained_markers
@@ -40,7 +39,7 @@ from nanorl.text.tokenizer import decode
 from nanorl.trees import copy_of, outline
 from nanorl.weights.checkpoints import last_saved
 from nanorl.weights.configs import without_head
-from nanorl.weights.hf import fingerprint, frozen, on_hub, read_weights
+from nanorl.weights.hf import ModelSpec, fingerprint, frozen, on_hub, read_weights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -91,38 +90,49 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None) -> tuple[Run, Fol
     chats = has_chats(algo, data, source.tokenizer)
     if ignored := ignored_flags(cfg, algo, bool(source.arch.experts_per_token), chats or bool(questions), not_given):
         say(f"warning: this run of --algo {cfg.algo} ignores {', '.join(ignored)}.")
-    longest = max(int(dataset.lengths.max()) for dataset in (data, held_out) if dataset)
-    new = most_added(cfg, algo, longest)
-    if cfg.max_len > (context := context_of(source)):
-        if min(longest, cfg.max_len) + new > context:
-            say(f"warning: --max-len lets samples exceed {context:,} tokens, the model's context. See docs/data.md.")
-        context = Sampler.context
-    spare = cfg.group_size * (new + 1) if new else 0
-    compute = choose_compute(cfg, longest + new, spare, most=cfg.batch_size * (longest + spare))
-    vocab = source.tokenizer.size
-    token_ids = untrained_markers(source) if cfg.lora_rank and chats and not algo.classifier else ()
-    if saved:  # a resumed run keeps the vocabulary and the token rows that it started with
-        if token_ids and not saved["token_ids"]:
-            say("warning: this run's adapter lacks the end of turn's embedding, so it will hardly learn to stop.")
-            say(f"  A new run has it, and can start from this one: --model {cfg.out}")
-        vocab, token_ids = saved["vocab"] or vocab - len(source.tokenizer.late), tuple(saved["token_ids"])
-    sampler = Sampler(vocab, source.tokenizer.stops, cfg.temperature, cfg.top_k, cfg.top_p, context)
+    vocab, token_ids = vocabulary(source, saved, cfg.lora_rank > 0 and chats and not algo.classifier, cfg.out)
     steps = math.ceil((cfg.epochs or 1) * steps_per_epoch(len(data), cfg.batch_size))
     steps = steps if cfg.steps is None else cfg.steps
     cfg = with_defaults(cfg, kept, warmup=int(WARMUP * steps))
-    examples = f"{len(data):,} examples" if cfg.data or has_prompt(data[0][1]) or not algo.samples else "new problems"
-    say(f"{cfg.algo} on {cfg.model}: {examples}, {steps:,} steps of {cfg.batch_size}.")
-    if chats and not cfg.truncates:
-        replies = f", and a reply {cfg.max_new_tokens:,}" * bool(algo.samples or questions)
-        say(f"A sample may have {cfg.max_len:,} tokens{replies}.")
     inputs |= input_digests(cfg, data, held_out or questions, given)
     world = World(source.tokenizer, rewards, env)
     folder = Folder(Path(cfg.out or ""), source, teacher, world, data, held_out, questions, origins, inputs, functions)
     folder.kept, folder.leaked, folder.private = kept, leaked, any(map(is_private, [*cfg.data, *cfg.eval_data]))
-    compute = replace(compute, cache_shape=cache_shape(cfg, algo, folder))
+    sampler, compute = sampler_for(cfg, source, vocab), compute_for(cfg, algo, folder)
     engine = partial(server_engine, source, world) if cfg.rollout_url else partial(torch_engine, lasting={})
     run = Run(cfg=cfg, algo=algo, arch=source.arch, sampler=sampler, steps=steps, data=data, compute=compute)
+    announce(run, folder, chats)
     return connected(replace(run, token_ids=token_ids, load_engine=engine), world), folder
+
+
+def vocabulary(source: ModelSpec, saved: dict, adapts_chats: bool, out: str | None) -> tuple[int, tuple[int, ...]]:
+    """How many tokens can be sampled, and those whose embeddings train under LoRA. A resumed run keeps its own."""
+    size, token_ids = source.tokenizer.size, untrained_markers(source) if adapts_chats else ()
+    if not saved:
+        return size, token_ids
+    if token_ids and not saved["token_ids"]:
+        say("warning: this run's adapter lacks the end of turn's embedding, so it will hardly learn to stop.")
+        say(f"  A new run has it, and can start from this one: --model {out}")
+    return saved["vocab"] or size - len(source.tokenizer.late), tuple(saved["token_ids"])
+
+
+def announce(run: Run, folder: Folder, chats: bool) -> None:
+    cfg, data, longest, context = run.cfg, run.data, folder.longest, folder.source.context
+    listed = cfg.data or has_prompt(data[0][1]) or not run.algo.samples
+    examples = f"{len(data):,} examples" if listed else "new problems"
+    say(f"{cfg.algo} on {cfg.model}: {examples}, {run.steps:,} steps of {cfg.batch_size}.")
+    if chats and not cfg.truncates:
+        replies = f", and a reply {cfg.max_new_tokens:,}" * bool(run.algo.samples or folder.questions)
+        say(f"A sample may have {cfg.max_len:,} tokens{replies}.")
+    if min(cfg.max_len, longest + most_added(cfg, run.algo, longest)) > context:
+        say(f"warning: --max-len lets samples exceed {context:,} tokens, the model's context. See docs/data.md.")
+
+
+def compute_for(cfg: Config, algo: Algorithm, folder: Folder) -> Compute:
+    longest, new = folder.longest, most_added(cfg, algo, folder.longest)
+    spare = cfg.group_size * (new + 1) if new else 0
+    compute = choose_compute(cfg, longest + new, spare, most=cfg.batch_size * (longest + spare))
+    return replace(compute, cache_shape=cache_shape(cfg, algo, folder))
 
 
 def most_added(cfg: Config, algo: Algorithm, prompt: int) -> int:

@@ -27,7 +27,7 @@ from nanorl.io.privacy import is_private, only_for_owner
 from nanorl.io.processes import count_cores, map_on_cores, on_first_rank
 from nanorl.io.terminal import say
 from nanorl.packing import Group, Sample, packed_length
-from nanorl.text.encoders import OWN_ENCODERS, TOO_LONG, Encoder, Reading, encode_row, encode_with, is_prompt
+from nanorl.text.encoders import OVERLONG, OWN_ENCODERS, Encoder, Reading, encode_row, encode_with, is_prompt
 from nanorl.text.formats import contents_digest, format_of, read_rows
 from nanorl.text.rows import MAX_ROW, UNUSED_KEY, Drop, collecting_remarks, comparable, has_any, prompt_of, with_columns
 from nanorl.text.tasks import is_task
@@ -144,7 +144,7 @@ def open_dataset(paths: Sequence[str], reading: Reading) -> Dataset:
             files += open_entry(entry, reading, root)
     for file in files:
         remarks = [f"{n:,} {'row' if n == 1 else 'rows'} {text}" for text, n in file.info["counts"].items()]
-        lost = sum(n for text, n in file.info["counts"].items() if TOO_LONG in text)
+        lost = sum(n for text, n in file.info["counts"].items() if OVERLONG in text)
         too_many = f"{lost:,} of {lost + len(file.index):,} rows have more than the {cfg.max_len:,} tokens that fit"
         advice = "Give --max-len, which truncates longer samples and drops longer prompts"
         require(cfg.truncates or 9 * lost <= len(file.index), f"{file.path}: {too_many}. {advice}")

@@ -35,7 +35,7 @@ from nanorl.text.rows import (
 from nanorl.text.tokenizer import Tokenizer, for_row
 
 Encoder = Callable[[dict, Tokenizer, int], list[Group]]
-TOO_LONG = "is over --max-len"
+OVERLONG = "is over --max-len"
 
 
 def encode_text(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
@@ -94,7 +94,7 @@ def encode_prompt(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     messages = prompt_of(row)
     ids = chat_ids(tokenizer, messages, tools_of(row, messages), generate=True)
     if len(ids) > max_len:
-        raise Drop(f"the prompt {TOO_LONG}")
+        raise Drop(f"the prompt {OVERLONG}")
     return [[as_sample(ids, [])]]
 
 
@@ -187,7 +187,7 @@ def encode_row(raw: dict, reading: Reading) -> tuple[list[Group], set[str]]:
             groups = checked_groups(reading.encode(row, for_row(tokenizer, row), cfg.max_len), tokenizer.size)
         too_long = any(len(sample.ids) > cfg.max_len for group in groups for sample in group)
         if too_long and not cfg.truncates:
-            raise Drop(f"the sample {TOO_LONG}")
+            raise Drop(f"the sample {OVERLONG}")
         cut = [truncate(group, cfg.max_len) for group in groups]
     except Drop as reason:
         return [], {f"dropped, since {reason}"}

@@ -28,7 +28,7 @@ from nanorl.trees import Tree, outline, rebuild, tensors_of, types_of
 
 FORMAT = 2
 KEEP = 2  # the newest checkpoints
-KEPT = "keep"  # a checkpoint with a file of this name is never removed
+SPARED = "keep"  # a checkpoint with a file of this name is never removed
 # Each kind of file, and how the paths of its tensors start. The last has any other state.
 KINDS = {"params": "params/", "mean": "/mean/", "square": "/square/", "optimizer": ""}
 OWN = "algorithm"  # starts the paths of an algorithm's own tensors, and names their outline
@@ -73,7 +73,7 @@ def add_part(out: Path, state: State, has_own: bool, described: dict) -> bool:
     if complete:
         files.replace_folder(out / f"checkpoints/step-{state.step:06}", new)
         files.sync(out)
-        older = [path for path in checkpoints(out) if step_of(path) <= state.step and not (path / KEPT).exists()]
+        older = [path for path in checkpoints(out) if step_of(path) <= state.step and not (path / SPARED).exists()]
         for path in [*older[:-KEEP], *(path for path in unfinished(out) if path.name < new.name)]:
             remove(path)
     return complete
@@ -127,7 +127,7 @@ def tidy(out: Path, finished: int) -> None:
     for path in unfinished(out):
         remove(path)
     if finished:
-        (out / f"checkpoints/step-{finished:06}" / KEPT).touch()
+        (out / f"checkpoints/step-{finished:06}" / SPARED).touch()
 
 
 def read_description(folder: Path) -> dict:

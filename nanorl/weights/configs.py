@@ -31,6 +31,11 @@ def refuse_quantized(config: dict) -> None:
     require(not config.get("quantization_config"), "quantized weights (quantization_config) are not supported")
 
 
+def rope_settings(config: dict) -> dict:
+    """They may be at the top, or under the name that transformers 4 or 5 gives them."""
+    return config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
+
+
 def read_arch(config: dict) -> Arch:
     """Refuses any setting that would change the logits and that model.py does not implement."""
     family = config.get("model_type")
@@ -51,7 +56,7 @@ def read_arch(config: dict) -> Arch:
     top = config["num_experts_per_tok"] if count_experts(config) else 0
     require(top <= count_experts(config), "num_experts_per_tok is above num_experts")
 
-    rope = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
+    rope = rope_settings(config)
     theta = rope.get("rope_theta", 2e6 if family == "smollm3" else 1e4)
     scaling = rope.get("rope_type") or rope.get("type") or "default"
     require(scaling in ("default", "llama3"), f"the RoPE scaling {scaling!r} (rope_type) is not supported")

@@ -52,6 +52,13 @@ class ModelSpec:
     def text_config(self) -> dict:
         return configs.text_config(self.config, self.arch)
 
+    @property
+    def context(self) -> int:
+        """The most tokens in a sequence. With LongRoPE, one over the original context would change its whole batch."""
+        rope = configs.rope_settings(self.text_config)
+        original = "long_factor" in rope and rope.get("original_max_position_embeddings")
+        return original or rope.get("max_position_embeddings", 2**31)
+
 
 # ── Opening a model, without its weights ──
 

@@ -95,7 +95,7 @@ def test_a_run_on_a_data_set_resumes_from_before_0_3_with_a_warning(capsys):
     assert len(fit(flags, "--steps 2")) == 2 and "a release before 0.3" in capsys.readouterr().out
 
 
-def test_a_cache_that_was_pinned_before_0_4_opens():
+def test_a_cache_that_was_pinned_before_0_4_opens(capsys):
     """Its index had no column of keys."""
     copy_here()
     first = fit(flags := "--model tiny --data sums.jsonl --cache-dir cache --cache-tag a")
@@ -104,3 +104,5 @@ def test_a_cache_that_was_pinned_before_0_4_opens():
     (entry / "info.json").write_text((entry / "info.json").read_text().replace('"keys": true,', ""))
     (entry / "SHA256SUMS").unlink()
     assert [line["loss"] for line in fit(flags, "--out again")] == [line["loss"] for line in first]
+    fit(flags, "--out held --eval-share 0.2")
+    assert capsys.readouterr().out.count("too old to show which rows are also held out") == 1

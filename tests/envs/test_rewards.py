@@ -37,6 +37,13 @@ def test_a_reward_models_scores_are_clamped_only_if_asked(fresh, capsys):
     assert usual == approx([min(max(x, -3), 3) for x in raw]) and wider == approx([min(max(x, -10), 10) for x in raw])
 
 
+def test_a_reward_model_scores_no_chat_beyond_its_context(fresh):
+    hf_model("judge", "llama", "SequenceClassification", num_labels=1, max_position_embeddings=64)
+    assert fit(job("grpo", fresh), "--reward judge --steps 1")
+    with pytest.raises(UserError, match=r"the reward judge: a chat has \d+ tokens, but its context has 64"):
+        fit(job("grpo", fresh), "--reward judge --steps 1 --max-new-tokens 64 --out long")
+
+
 def sleeper(kind, seconds):
     """A reward, and the most calls that it has seen in flight."""
     flight = {"now": [], "most": 0, "threads": set()}
