@@ -18,7 +18,7 @@ from torch import Tensor
 
 import nanorl.runtime as runtime  # the one door to the plumbing: flags, files, text, logs and checkpoints
 from nanorl import cosine_lr, dpo_loss, gae, grpo_advantages, kd_loss
-from nanorl.compute import jit, with_fallback
+from nanorl.compute import jit
 from nanorl.distributed import all_reduce_, all_sum
 from nanorl.experience import as_groups, minibatches, moments, sample_episodes, with_logprobs
 from nanorl.forward import Outputs, cross_entropy, detached, forward, logits_of, over_chunks, scores, target_logprobs
@@ -28,7 +28,7 @@ from nanorl.optim import State, end_step_, l2_norm, leaves_into, update_, views,
 from nanorl.packing import Batch, Updates, pack, pair_sums, per_pair, per_token, repack, unpack, with_extra
 from nanorl.run import Algorithm, Example, Run, critic, infer, outputs, policy_logprobs, total_weight
 from nanorl.runtime import encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
-from nanorl.step import Terms, checked, draw, loss_denominator, step_metrics, teacher, weighted_sum
+from nanorl.step import Terms, checked, draw, loss_denominator, step_metrics, teacher, weighted_sum, with_retries
 from nanorl.trees import copy_of
 
 # ── Pretraining and SFT ──
@@ -166,10 +166,11 @@ def prepare_on_policy(run: Run, params: Params, examples: list[Example], step: i
 
 def distill_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
     cfg, vocab, teacher_head = run.cfg, run.sampler.vocab, head(teacher(run).params)
+    rows = min(len(out["head"]), len(teacher_head))  # the two heads may have different numbers of spare rows
 
     def chunk(hidden: Tensor, student_head: Tensor, teacher_hidden: Tensor, targets: Tensor) -> Tensor:
-        student_logits = logits_of(hidden, student_head)[..., :vocab]
-        teacher_logits = logits_of(teacher_hidden, teacher_head)[..., :vocab]
+        student_logits = logits_of(hidden, student_head[:rows], vocab)
+        teacher_logits = logits_of(teacher_hidden, teacher_head[:rows], vocab)
         kd = kd_loss(teacher_logits, student_logits, cfg.kd_temperature)[0, :-1]
         return torch.stack([cross_entropy(student_logits, targets), kd], 1)
 
@@ -244,11 +245,11 @@ def gradient_(run: Run, state: State, params: Params, batches: list[Batch], tota
     scale = state.loss_scale if run.compute.dtype == torch.float16 else 1.0
     denominator = loss_denominator(run, batches, total)
 
-    def accumulate_() -> list[Terms]:
+    def accumulate_(run: Run, batches: list[Batch]) -> list[Terms]:
         leaves = leaves_into(views(flat.zero_(), params), params)
         return [micro_step_(run, leaves, batch, scale / denominator) for batch in batches]
 
-    sums = all_sum(with_fallback(run.compute, accumulate_))  # if the compiler fails, it starts again uncompiled
+    sums = all_sum(with_retries(accumulate_, run, state, batches))  # if the compiler fails or memory runs out
     all_reduce_(flat)
     norm = float(l2_norm(flat)) / scale
     if not math.isfinite(norm) and math.isfinite(sums["loss"]) and scale > 1:  # fp16 overflowed: try a lower scale
@@ -267,7 +268,8 @@ def step_(run: Run, state: State, flat: Tensor) -> None:
     cfg, algo, started, applied = run.cfg, run.algo, time.perf_counter(), state.updates
     peaks = cfg.lr, cfg.lr if cfg.critic_lr is None else cfg.critic_lr
     lr, critic_lr = (cosine_lr(state.step, peak, run.steps, cfg.warmup, cfg.lr_floor) for peak in peaks)
-    params, own = working_copy_(state), copy_of(state.algorithm)  # `own` is None unless the algorithm has `init`
+    params = working_copy_(state, run.compute)
+    own = copy_of(state.algorithm)  # None, unless the algorithm has `init`
     examples = draw(run, state.step, own=own)
     with torch.no_grad():
         prepared = algo.prepare(run, params, examples, state.step, *([own] if algo.init else []))
@@ -278,7 +280,7 @@ def step_(run: Run, state: State, flat: Tensor) -> None:
     for batches in updates:
         if not (total := total_weight(run, batches)):
             continue
-        params = working_copy_(state) if state.updates > applied else params
+        params = working_copy_(state, run.compute) if state.updates > applied else params
         history.append(means := gradient_(run, state, params, batches, total, flat))
         finite = math.isfinite(means["grad_norm"])
         if not finite or means.get("approx_kl", 0) > (cfg.max_drift or math.inf):

@@ -33,12 +33,13 @@ def sees(segments: Tensor, parents: Tensor, query: Tensor, key: Tensor) -> Tenso
 
 def packed_attention(arch: Arch, compute: Compute, batch: Batch) -> Attention:
     """The attention of one batch, worked out once for all layers."""
-    return (_by_tiles if _suits_flex(arch, compute) else _by_spans)(compute, batch)
+    return (_by_tiles if suits_flex(arch, compute) else _by_spans)(compute, batch)
 
 
-def _suits_flex(arch: Arch, compute: Compute) -> bool:
-    """Its kernel needs heads of at least 16. It is slow before Ampere, and in fp32 it may not fit in shared memory."""
-    possible = compute.compiler.on and compute.layout.device.type == "cuda" and 2 * len(arch.frequencies) >= 16
+def suits_flex(arch: Arch, compute: Compute) -> bool:
+    """Its kernel needs heads of at least 16, and is slow before Ampere. Wide heads and fp32 outgrow shared memory."""
+    widths = [width for _, width in arch.network.kv_shapes] if arch.network else [2 * len(arch.frequencies)]
+    possible = compute.compiler.on and compute.layout.device.type == "cuda" and all(16 <= e <= 128 for e in widths)
     return possible and compute.dtype.itemsize == 2 and torch.cuda.get_device_capability(compute.layout.device)[0] >= 8
 
 
@@ -74,13 +75,14 @@ def _by_tiles(compute: Compute, batch: Batch) -> Attention:
         mark_dynamic(compute, counts, chosen, dim=2)
         mark_dynamic(compute, chosen, dim=3)
         lists += [counts, chosen]
-    return partial(_attend_in_tiles, lists, compute, batch)
+    # In 32 bits, these leave a card such as the RTX 4090 enough shared memory for its pipelined kernel.
+    return partial(_attend_in_tiles, (lists, batch.segments.int(), batch.parents.int()), compute)
 
 
-def _attend_in_tiles(lists: list[Tensor], compute: Compute, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend_in_tiles(mask: tuple, compute: Compute, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     q, k, v = map(_heads_first, (q, k, v))
     mark_dynamic(compute, q, k, v, dim=2)
-    return rearrange(jit(_flex, compute)(lists, batch.segments, batch.parents, q, k, v), "1 h t e -> t (h e)")
+    return rearrange(jit(_flex, compute)(*mask, q, k, v), "1 h t e -> t (h e)")
 
 
 def _flex(lists: list, segments: Tensor, parents: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Any:
@@ -106,10 +108,9 @@ class Span:
 def _by_spans(compute: Compute, batch: Batch) -> Attention:
     """Short segments share a span of up to TILE tokens, and a longer one has its own.
 
-    A GPU gets fewer, wider spans, since there a call costs more than the masked work. The host waits once, here.
+    A GPU gets fewer, wider spans, since there a call costs more than the masked work.
     """
-    # Through a list, since `numpy()` fails under torch.func.grad.
-    segments, parents = np.array(torch.stack([batch.segments, batch.parents]).cpu().tolist())
+    _, segments, parents = batch.on_host
     edges = np.flatnonzero(np.diff(segments, prepend=-1, append=-1))
     cuts, widest = [0], _LONGEST_MASK if compute.layout.device.type == "cuda" else TILE
     for start, stop in zip(edges[1:], edges[2:]):

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -16,6 +15,9 @@ from nanorl.packing import Layout
 AMD = torch.cpu.get_capabilities().get("sse4a", False)  # only AMD's processors have these instructions
 _AVX512 = torch.cpu.get_capabilities().get("avx512_f", False)
 T = TypeVar("T")
+# Inductor stores a value whose formula is longer than these limits. For logits [N,V] in fp32, redoing it costs less.
+INDUCTOR: dict = {"realize_opcount_threshold": 300, "realize_reads_threshold": 24, "realize_acc_reads_threshold": 24}
+INDUCTOR["triton.mix_order_reduction"] = False  # such kernels are for long batches, so the first would compile again
 
 
 @dataclass(eq=False)
@@ -56,7 +58,11 @@ def with_fallback(compute: Compute, work: Callable[[], T]) -> T:
     if compute.layout.device.type == "cuda":  # a failed capture leaves its own stream as the current one
         torch.cuda.set_stream(torch.cuda.default_stream())
     compiler.on = False
-    result = work()  # an error that comes again was not the compiler's, and now has a plain traceback
+    try:
+        result = work()  # an error that comes again was not the compiler's, and now has a plain traceback
+    except Exception as error:
+        compiler.on = is_out_of_memory(error)  # a smaller pass comes next, and settles that
+        raise
     compiler.failure = " ".join(cause.split())
     if compiler.required:
         raise RankError(f"compiling failed ({compiler.failure}); --compile off trains without it")
@@ -70,10 +76,10 @@ def jit(function: Callable, compute: Compute) -> Callable:
     def call(*args: Any) -> Any:
         if not compute.compiler.on:  # `with_fallback` has turned it off since
             return function(*args)
-        if function not in compiled:  # mixed-order kernels are for long batches, so the first would be compiled again
-            options: dict = {"triton.mix_order_reduction": False}
-            compiled[function] = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+        if function not in compiled:
+            compiled[function] = torch.compile(function, fullgraph=True, dynamic=False, options=INDUCTOR)
         torch._dynamo.config.recompile_limit = 64  # a graph for each model, with and without a gradient; 8 is too few
+        torch._functorch.config.ban_recompute_materialized_backward = False  # redo the norms and SwiGLU, not keep them
         mark_dynamic(compute, *(arg for arg in args if isinstance(arg, Tensor)))
         # A gradient inside `function` must be traced on this thread. On CUDA's own, torch 2.11 fails to record guards.
         with torch.autograd.set_multithreading_enabled(False):
@@ -93,12 +99,21 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
     """x·Wᵀ. [T,in], [out,in] -> [T,out]. The CPU has faster ways to the same numbers, by the number of rows."""
     cpu = x.is_cpu and not torch.compiler.is_compiling()
     amd = cpu and AMD and x.dtype == torch.float32
+    onednn = amd and _AVX512 and weight.numel() > 2**16
     if cpu and 1 < len(x) <= (5 if amd else 16):  # the few rows of a decoding step
         return (weight @ x.T).T.contiguous()
+    if onednn and 1 < len(x) < 256 and not torch.is_grad_enabled():  # it rearranges its second matrix, so give it x
+        return _by_onednn(weight, x).T.contiguous()
+    if onednn and len(x) >= 128:
+        return _by_onednn(x, weight)
     if amd and len(x) < 128 and len(weight) % 32 == 0 and not torch.is_grad_enabled():  # blocks that fit in the cache
         blocks = weight.unflatten(0, (-1, 32)).mT  # [n,in,32]. einops' own time would show here
         return torch.bmm(x.expand(len(blocks), -1, -1), blocks).transpose(0, 1).flatten(1)
-    if amd and _AVX512 and len(x) >= 128:  # there, oneDNN has twice MKL's speed
-        image = rearrange(x[None, None], "b y t i -> b i y t")  # torch sends it only convolutions
-        return rearrange(F.conv2d(image, weight[..., None, None]), "b o y t -> (b y t) o")
     return x @ weight.T
+
+
+def _by_onednn(a: Tensor, b: Tensor) -> Tensor:
+    """a·bᵀ, as a 1×1 convolution. On AMD with AVX-512, oneDNN has twice MKL's speed, but torch sends it only those."""
+    image = rearrange(a[None, None], "b y t i -> b i y t")
+    product = torch.mkldnn_convolution(image, b[..., None, None], None, (0, 0), (1, 1), (1, 1), 1)
+    return rearrange(product, "b o y t -> (b y t) o")

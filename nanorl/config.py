@@ -175,11 +175,12 @@ class Hardware:
     dtype: Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = "auto"
     """The compute type; weights are trained in float32. auto is bfloat16 on CUDA, float32 on the CPU."""
     micro_tokens: int | None = None
-    """Tokens in one forward pass. By default, 8192 on CUDA and 2048 on the CPU."""
+    """Tokens in one forward pass. By default, 2048 on the CPU, and on CUDA as many as fit, up to 16384."""
     decode_rows: int = 256
-    """Replies that are generated at once. When one ends, the next prompt takes its place."""
+    """Replies that are generated at once. When one ends, the next prompt takes its place. By default, 256 or on CUDA
+    as many as fit."""
     recompute: bool = False
-    """Save memory by running each block again in the backward pass."""
+    """Save memory by running each block again in the backward pass. On CUDA, the default does so if it must."""
     compile: Literal["auto", "on", "off"] = "auto"
     """torch.compile. auto compiles on CUDA, and goes on uncompiled if that fails. on stops the run instead."""
     shard: bool = False

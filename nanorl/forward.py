@@ -25,7 +25,9 @@ from nanorl.packing import Batch, unpadded
 from nanorl.sampling import apply_temperature
 
 Outputs = dict[str, Tensor]
-LOGITS_AT_ONCE = {"cuda": 2**28, "cpu": 2**26}  # and 8 times as many in compiled code, which makes fewer copies
+NEVER = -1e30  # a logit with no probability. It is finite at any temperature, so that p·log p is 0
+LOGITS_AT_ONCE = {"cuda": 2**27, "cpu": 2**26}
+COMPILED_LOGITS = 16  # times as many, since compiled code makes fewer copies
 
 
 def transformer(
@@ -82,7 +84,7 @@ def forward(model: Model, compute: Compute, batch: Batch) -> Outputs:
         return transformer(model, compute, batch.ids, batch.positions, batch.segments > 0, attentions)
 
     if network := model.arch.network:
-        result = network.forward(model, compute, batch)
+        result = with_fallback(compute, lambda: network.forward(model, compute, batch))
         hidden, balance = result if isinstance(result, tuple) else (result, torch.zeros((), device=result.device))
     else:
         x, balance = with_fallback(compute, run_blocks)
@@ -118,6 +120,7 @@ class _Remat(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
         hidden, head, *fixed = (tensor.detach() for tensor in ctx.saved_tensors)  # else a second-order graph is kept
+        hidden = hidden + 0 * grad.detach().sum().to(hidden.dtype).sign()  # else the compiler keeps the first logits
         pullback = torch.func.vjp(lambda hidden, head: ctx.f(hidden, head, *fixed), hidden, head)[1]
         return None, None, *pullback(grad.detach(), retain_graph=False, create_graph=False), *[None] * len(fixed)
 
@@ -139,7 +142,7 @@ def over_chunks(f: Callable, batch: Batch, hidden: Tensor, head: Tensor, *fixed:
     """
     tokens, limit = len(hidden), LOGITS_AT_ONCE[hidden.device.type]
     if torch.compiler.is_compiling():  # one graph must serve every batch
-        tokens, limit = batch.capacity, 8 * limit
+        tokens, limit = max(batch.layout.tokens, batch.layout.width), COMPILED_LOGITS * limit
     excess = tokens * len(head) / limit
     if excess <= 1:
         return tree_map(lambda values: unpadded(values, batch), f(hidden, head, *fixed))
@@ -149,8 +152,8 @@ def over_chunks(f: Callable, batch: Batch, hidden: Tensor, head: Tensor, *fixed:
     return tree_map(lambda *parts: unpadded(torch.cat(parts), batch), *results)
 
 
-def logits_of(hidden: Tensor, head: Tensor) -> Tensor:
-    """[n,D] -> [1,n+1,V]. Row i has the logits of target i, and the last row is spare.
+def logits_of(hidden: Tensor, head: Tensor, vocab: int | None = None) -> Tensor:
+    """[n,D] -> [1,n+1,V]. Row i has the logits of target i, and the last row is spare. Ids from `vocab` on never come.
 
     `shifted_ce` takes a sequence, in which each position predicts the next one's label. With the spare row, and the
     blank label that `cross_entropy` puts in front, any n trained tokens line up as such a sequence:
@@ -161,6 +164,8 @@ def logits_of(hidden: Tensor, head: Tensor) -> Tensor:
     logits = unembed(F.pad(hidden, (0, 0, 0, 1)), head)
     if logits.is_cpu and logits.requires_grad and not torch.compiler.is_compiling():
         logits.register_hook(partial(F.hardshrink, lambd=1e-30))  # denormal gradients make some CPUs ten times slower
+    if vocab and vocab < len(head):  # after a slice, the compiler would keep the logits in fp32 for the backward pass
+        logits = logits.float().masked_fill(torch.arange(len(head), device=head.device) >= vocab, NEVER)
     return logits[None]
 
 
@@ -182,7 +187,7 @@ def sampled_logprobs(out: Outputs, batch: Batch, vocab: int, temperature: float)
     """Log-probs and entropies as the sampler sees them: over the real tokens, at its temperature. [N], [N]"""
 
     def chunk(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits = apply_temperature(logits_of(hidden, head)[..., :vocab], temperature)
+        logits = apply_temperature(logits_of(hidden, head, vocab), temperature)
         return -cross_entropy(logits, targets), entropy(logits)[0, :-1]
 
     return over_chunks(chunk, batch, out["hidden"], out["head"], batch.targets)

@@ -99,7 +99,8 @@ def main(args: list[str]) -> None:
         model, tokenizer = Model(source.arch, frozen(read_weights(source), compute)), source.tokenizer
         if tokenizer.note:
             say(tokenizer.note)
-    cfg = replace(cfg, **dict(max_len=source.context, max_new_tokens=reply_room(tokenizer)) | given)
+    lengths: dict = dict(max_len=source.context, max_new_tokens=reply_room(tokenizer))
+    cfg = replace(cfg, **lengths | given)
     sampler = sampler_for(cfg, source, tokenizer.size)
     run = Run(cfg=cfg, algo=ALGORITHMS["sft"], arch=model.arch, sampler=sampler, steps=0, compute=compute)
     if data:

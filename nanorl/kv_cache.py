@@ -27,7 +27,7 @@ _LONGEST_READ = 512  # the most tokens that a slot reads in one pass, which boun
 class KVCache:
     kv: list[Tensor]  # [2,B,H,S,E] each layer's keys and values
     ids: np.ndarray  # [B,S] the tokens that they belong to, and then -1
-    x: Tensor  # [B,D] a decoding step's input, and then its output. A CUDA graph needs tensors that never move
+    x: Tensor  # a decoding step's embeddings [B,D], or a Network's ids [B]. A CUDA graph needs inputs that never move
     at: Tensor  # [B] the position of each slot's new token
     version: object  # that of the session whose keys and values it holds
     graphs: dict = field(default_factory=dict)  # a CUDA graph for each shape of the decoding step
@@ -47,7 +47,8 @@ class Session:
 def open_cache(model: Model, compute: Compute, session: Session, graphs: bool) -> Iterator[KVCache]:
     """The session's cache. After an error it is dropped, since a slot may be half written."""
     home = session.lasting if graphs else session.passing
-    key = tuple(tensor.data_ptr() for layer in layers(model.params) for tensor in layer.values())  # graphs read these
+    read = [model.params] if model.arch.network else layers(model.params)  # by the graphs
+    key = tuple(tensor.data_ptr() for params in read for tensor in params.values())
     cache = home.pop(key, None) or _empty(model, compute, session.version)
     session.lasting.clear()
     if cache.version is not session.version:
@@ -63,8 +64,8 @@ def _empty(model: Model, compute: Compute, version: object) -> KVCache:
     own = ((len(p["self_attn.k_proj.weight"]) // width, width) for p in layers(model.params))
     zeros = partial(torch.zeros, dtype=compute.dtype, device=compute.layout.device)
     kv = [zeros(2, 0, h, 0, e) for h, e in (network.kv_shapes if network else own)]
-    x, at = zeros(0, model.params[EMBEDDING].shape[1]), zeros(0, dtype=torch.long)
-    return KVCache(kv, np.zeros((0, 0), int), x, at, version)
+    at, embeddings = zeros(0, dtype=torch.long), zeros(0, model.params[EMBEDDING].shape[1])
+    return KVCache(kv, np.zeros((0, 0), int), at if network else embeddings, at, version)
 
 
 def grow_(cache: KVCache, slots: int, size: int) -> None:
@@ -72,7 +73,7 @@ def grow_(cache: KVCache, slots: int, size: int) -> None:
     more_slots, more_tokens = max(slots - len(cache.ids), 0), max(size - cache.ids.shape[1], 0)
     cache.graphs, cache.pool = {}, None  # they point into the old tensors
     cache.ids = np.pad(cache.ids, [(0, more_slots), (0, more_tokens)], constant_values=-1)
-    cache.x, cache.at = F.pad(cache.x, (0, 0, 0, more_slots)), F.pad(cache.at, (0, more_slots))
+    cache.x, cache.at = (x.new_zeros(len(cache.ids), *x.shape[1:]) for x in (cache.x, cache.at))
     for i, layer in enumerate(cache.kv):
         cache.kv[i] = F.pad(layer, (0, 0, 0, more_tokens, 0, 0, 0, more_slots))
 

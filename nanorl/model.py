@@ -33,6 +33,7 @@ class Network:
     step: Callable  # (model, compute, ids, positions, attentions) -> [T,D]. Each of `attentions` has a layer's KV cache
     kv_shapes: list[tuple[int, int]]  # for each of those layers, the number of key heads and their width
     decode: Callable | None = None  # replaces the sampler's scheduler, for a model whose state is not keys and values
+    static: bool = False  # whether `step` never reads a tensor's value on the host, so that a CUDA graph can hold it
 
 
 @dataclass(frozen=True)
@@ -144,12 +145,12 @@ def head(params: Params) -> Tensor:
     """The output layer: a classifier's [1,D], or else the language model's [V,D], which may be the embedding."""
     weight = params.get("score.weight", params.get("lm_head.weight", params[EMBEDDING]))
     if "lm_head.bias" in params and "score.weight" not in params:  # one more column, for which hidden states have a 1
-        return torch.cat([weight, params["lm_head.bias"][:, None]], 1)
+        return torch.cat([weight, F.pad(params["lm_head.bias"][:, None], (0, 7))], 1)  # cuBLAS wants multiples of 8
     return weight
 
 
 def unembed(hidden: Tensor, head: Tensor) -> Tensor:
     """The logits. [T,D], [V,D] -> [T,V]. A model that caps them, as Gemma does, has the cap in an extra column."""
     if hidden.shape[1] > head.shape[1]:
-        return hidden[:, -1:] * project(hidden[:, :-1], head).tanh()
+        return hidden[:, -1:] * project(hidden[:, :-1].contiguous(), head).tanh()
     return project(hidden, head)

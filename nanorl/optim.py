@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from nanorl.compute import Compute
 from nanorl.config import Config
 from nanorl.distributed import gather_and_cast, mesh_of, sharded_update_
 from nanorl.lora import TOKEN_ROWS, token_rate
 from nanorl.model import Params
+from nanorl.rounding import round_into_
 from nanorl.trees import Tree
 
 CRITIC = "critic."  # the critic's tensors sit beside the policy's, under this prefix
@@ -25,7 +27,7 @@ SCALE_GROWS_EVERY = 1000  # updates between doublings of the loss scale
 
 @dataclass
 class State:
-    """All that training changes. A checkpoint holds all but the last three fields."""
+    """All that training changes. A checkpoint holds all but the last four fields."""
 
     params: Params  # what is trained, in fp32: the weights or a LoRA adapter, and the critic
     optimizer: Tree  # the optimiser's own state
@@ -37,6 +39,7 @@ class State:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     unlogged: dict = field(default_factory=dict)  # the last step's metrics, until it has been evaluated and logged
     working: Params = field(default_factory=dict)  # in 16 bits or under --shard, the copy that the model computes with
+    leaner: Compute | None = None  # how gradients are computed, once the run's own way has run out of memory
     can_be_saved: bool = True  # false from a step's first update to its end, when the weights match no finished step
     lock: RLock = field(default_factory=RLock)  # a signal saves from another thread, and holds this meanwhile
 
@@ -97,10 +100,13 @@ def end_step_(state: State, metrics: dict, finite: bool, own: Tree) -> None:
         state.algorithm, state.unlogged, state.can_be_saved = own, metrics, True
 
 
-def working_copy_(state: State) -> Params:
+def working_copy_(state: State, compute: Compute | None = None) -> Params:
     """The trained weights, whole and in the compute type. They always go into the same tensors, for CUDA graphs."""
-    for name, tensor in state.working.items():
-        tensor.copy_(gather_and_cast(state.params[name], tensor.dtype))
+    if mesh_of(state.params) is not None:
+        for name, tensor in state.working.items():
+            tensor.copy_(gather_and_cast(state.params[name], tensor.dtype))
+    elif state.working:
+        round_into_(state.working, state.params, compute or Compute())
     return state.working or state.params
 
 

@@ -20,7 +20,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nanorl.errors import require
+from nanorl.errors import is_out_of_memory, require
 from nanorl.losses import IGNORE
 
 TILE = 128  # tokens: what an attention kernel takes at a time
@@ -72,8 +72,10 @@ class Batch:
     tokens: int  # the samples' total length
     groups: list[int]  # which of the groups that `pack` was given it holds
     lengths: list[int]  # the number of trained tokens in each sample
-    capacity: int  # in a fixed layout, the most tokens that any micro-batch has
     group_size: int  # the largest number that divides the size of every group
+    layout: Layout
+    contents: list[Group]  # the groups themselves
+    on_host: np.ndarray  # [3,T] positions, segments and parents. Reading them from a GPU would make the host wait
     backward: bool = True  # false where the gradient is expected to be 0
 
 
@@ -170,9 +172,35 @@ def _collate(groups: dict[int, Group], layout: Layout) -> Batch:
         tokens=sum(len(sample.ids) for sample in samples),
         groups=list(groups),
         lengths=np.bincount(owners[index], minlength=len(samples)).tolist(),
-        capacity=max(layout.tokens, layout.width) if layout.fixed else 0,
         group_size=math.gcd(*map(len, groups.values())),
+        layout=layout,
+        contents=list(groups.values()),
+        on_host=np.stack([positions, segments, parents]),
     )
+
+
+def divided(batch: Batch, tokens: float) -> list[Batch]:
+    """The batch in halves, and those in halves, until each has at most this many tokens or only one group."""
+    if len(batch.ids) <= tokens or len(batch.groups) == 1:
+        return [batch]
+    groups, parts, start = list(zip(batch.groups, batch.contents)), [], 0
+    for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
+        part = _collate(dict(half), batch.layout)
+        places = (start + torch.arange(len(part.targets), device=part.ids.device)) % len(batch.targets)
+        extra = {name: unpadded(x[places], part).to(x.dtype) if x.ndim else x for name, x in batch.extra.items()}
+        parts += divided(replace(part, extra=extra, backward=batch.backward), tokens)
+        start += sum(part.lengths)
+    return parts
+
+
+def in_parts(work: Callable[[Batch], Any], batch: Batch) -> list:
+    """[work(batch)], or if that runs out of memory, the results for its halves."""
+    try:
+        return [work(batch)]
+    except Exception as error:
+        if not is_out_of_memory(error) or len(batch.groups) == 1:
+            raise
+    return [result for half in divided(batch, len(batch.ids) - 1) for result in in_parts(work, half)]
 
 
 def distinct(updates: Updates) -> list[Batch]:
@@ -182,11 +210,13 @@ def distinct(updates: Updates) -> list[Batch]:
 
 def with_extra(updates: Updates, more: Callable[[Batch], dict]) -> Updates:
     """New micro-batches, whose `extra` also has `more(batch)`: tensors [N, ...], or single numbers."""
-    new = {}
-    for batch in distinct(updates):
+
+    def extended(batch: Batch) -> Batch:
         tensors = {name: torch.as_tensor(value, device=batch.ids.device) for name, value in more(batch).items()}
-        new[batch] = replace(batch, extra=batch.extra | tensors)
-    return [[new[batch] for batch in batches] for batches in updates]
+        return replace(batch, extra=batch.extra | tensors)
+
+    new = {batch: in_parts(extended, batch) for batch in distinct(updates)}
+    return [[part for batch in batches for part in new[batch]] for batches in updates]
 
 
 # ── From tokens to samples and groups. The axes S and P are padded, to keep shapes fixed. Padding has weight 0. ──

@@ -125,26 +125,23 @@ def _decode_(model: Model, compute: Compute, sampler: Sampler, cache: KVCache, r
     rows = min(_round_up(live, 8), slots) if graphs or compute.compiler.on else live
     span = max(len(s.ids) for s in running) + count - 1
     shape = rows, min(_round_up(span, 256), size) if graphs else span
-    step_ = partial(_decode_blocks_, model, compute, cache, *shape)
+    step_ = partial(_decode_step_, model, compute, cache, *shape)
     # The spare rows write at their slots' last position, which no sequence reaches.
     spare = [Decoding(np.zeros(size, int), np.zeros(count, np.float32))] * (rows - live)
     columns = zip(*((s.ids[-1], len(s.ids) - 1, s.uniform[:count]) for s in running + spare))
     tokens, cache.at[:rows], uniform = on_device(compute, *map(np.array, columns))
     picked = []  # each step's tokens [B] and their log-probs [B]
     for t in range(count):
-        if network := model.arch.network:
-            x = network.step(model, compute, tokens, cache.at[:rows], attentions_of(compute, cache, *shape))
-        else:
-            x = cache.x[:rows].copy_(F.embedding(tokens, model.params[EMBEDDING]))
-            cache.graphs.get(shape, step_)()
+        cache.x[:rows] = tokens if model.arch.network else F.embedding(tokens, model.params[EMBEDDING])
+        x = cache.graphs.get(shape, step_)()
         if graphs and shape not in cache.graphs:
             cache.graphs[shape] = capture_graph(step_, cache)
         tokens, logp = jit(pick, compute)(model, sampler, x, uniform[:, t, None].contiguous())
         cache.at[:live] += 1
         picked.append((tokens, logp))
-    ids, logps = (torch.stack(steps, 1).tolist() for steps in zip(*picked))
+    ids, logps = torch.stack([torch.stack(steps, 1).double() for steps in zip(*picked)]).cpu().numpy()  # one wait
     for slot, s in enumerate(running):
-        extend_(s, trim(ids[slot], logps[slot], sampler.stops))
+        extend_(s, trim(ids[slot].astype(int).tolist(), logps[slot].tolist(), sampler.stops))
         cache.ids[slot, : len(s.ids) - 1] = s.ids[:-1]
 
 
@@ -153,27 +150,34 @@ def extend_(s: Decoding, new: Reply) -> None:
     s.uniform = s.uniform[:0] if new.finished else s.uniform[len(new.ids) :]
 
 
-def _decode_blocks_(model: Model, compute: Compute, cache: KVCache, rows: int, span: int) -> None:
-    """Take `cache.x` through the blocks, for the first `rows` slots, which reach no further than `span`.
+def _decode_step_(model: Model, compute: Compute, cache: KVCache, rows: int, span: int) -> Tensor:
+    """Take `cache.x` through the blocks, for the first `rows` slots, which reach no further than `span`. [rows,D]
 
-    A CUDA graph captures this. It has neither the embedding, which LoRA may replace, nor the sampler's settings.
+    A CUDA graph captures this. It has neither our embedding, which LoRA may replace, nor the sampler's settings.
     """
-    x, at = cache.x[:rows], cache.at[:rows]
-    x.copy_(blocks(model, compute, x, at, at >= 0, attentions_of(compute, cache, rows, span))[0])
+    x, at, attentions = cache.x[:rows], cache.at[:rows], attentions_of(compute, cache, rows, span)
+    if network := model.arch.network:
+        return network.step(model, compute, x, at, attentions)
+    return blocks(model, compute, x, at, at >= 0, attentions)[0]
 
 
-def capture_graph(step_: Callable[[], None], cache: KVCache) -> Callable[[], None]:
+def capture_graph(step_: Callable[[], Tensor], cache: KVCache) -> Callable[[], Tensor]:
     """`step_` as a CUDA graph, whose hundreds of kernels cost one launch. Capturing does not run it."""
     cache.pool = cache.pool or torch.cuda.graph_pool_handle()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), cache.pool, capture_error_mode="thread_local"):
-        step_()
-    return graph.replay
+        output = step_()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
 
 
 def _can_capture(model: Model, compute: Compute) -> bool:
     """A graph cannot hold a mixture of experts, whose routing reads values on the host. Other code may do so too."""
-    on_host = model.arch.experts_per_token or model.arch.network
-    return compute.compiler.on and compute.layout.device.type == "cuda" and not on_host
+    static = not model.arch.experts_per_token and (not model.arch.network or model.arch.network.static)
+    return compute.compiler.on and compute.layout.device.type == "cuda" and static
 
 
 def _round_up(n: int, least: int) -> int:

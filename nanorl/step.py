@@ -4,19 +4,22 @@ Which examples a step trains on, and which rank takes each, are functions of the
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from math import inf
 from statistics import fmean
 
 import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from nanorl.compute import T, with_fallback
 from nanorl.distributed import gather, rank, world_size
-from nanorl.errors import blame, require
+from nanorl.errors import blame, is_out_of_memory, require
 from nanorl.model import Model
 from nanorl.optim import State
-from nanorl.packing import Batch, Group, Updates, distinct, packed_length
+from nanorl.packing import Batch, Group, Updates, distinct, divided, packed_length
 from nanorl.run import Example, Run
 from nanorl.trees import Tree, map_tensors
 
@@ -127,6 +130,24 @@ def checked(run: Run, state: State, prepared: tuple) -> tuple[Updates, dict, Tre
     with blame("the state from `prepare`"):  # it may hold the very weights that the step is about to change
         own = map_tensors(lambda t: t.clone() if t.untyped_storage().data_ptr() in weights else t, own, state.algorithm)
     return prepared[0], prepared[1], own
+
+
+def with_retries(work: Callable[[Run, list[Batch]], T], run: Run, state: State, batches: list[Batch]) -> T:
+    """`work(run, batches)`, which must be safe to repeat. Out of memory, it starts again with smaller micro-batches.
+
+    One with a single group cannot shrink, so then the blocks are recomputed. Later steps keep to what has worked.
+    """
+    while True:
+        compute = state.leaner or run.compute
+        parts = [part for batch in batches for part in divided(batch, compute.layout.tokens if state.leaner else inf)]
+        try:
+            return with_fallback(compute, partial(work, replace(run, compute=compute), parts))
+        except Exception as error:
+            largest = max(parts, key=lambda batch: len(batch.ids), default=None)
+            if not is_out_of_memory(error) or not largest or len(largest.groups) == 1 and compute.recompute:
+                raise
+        smaller = replace(compute, layout=replace(compute.layout, tokens=len(largest.ids) // 2))
+        state.leaner = smaller if len(largest.groups) > 1 else replace(compute, recompute=True)
 
 
 def teacher(run: Run) -> Model:

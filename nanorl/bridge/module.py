@@ -15,10 +15,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
-from nanorl.compute import Compute
+from nanorl.compute import Compute, jit, mark_dynamic
 from nanorl.errors import UserError, blame, require
 from nanorl.io.files import write_json
 from nanorl.io.terminal import import_extra
@@ -39,6 +40,7 @@ class Bridge(Network):
     buffers: Params = field(default_factory=dict)  # by path, on the CPU
     placed: tuple = ()  # the device and the type for which the module now has them
     others: Params = field(default_factory=dict)  # what is exported as it came, such as a vision tower
+    traceable: bool = False  # whether `compiled_block` serves
     scale: float = 1.0  # the logits are scale·z, where z is the head's output,
     cap: float = 0.0  # or with a cap, cap·tanh(scale·z/cap)
 
@@ -123,6 +125,32 @@ def place_buffers_(bridge: Bridge, device: torch.device, dtype: torch.dtype) -> 
         setattr(bridge.module.get_submodule(owner), name, buffer.to(device, buffer.dtype if exact else dtype))
 
 
+def compiled_block(compute: Compute, block: nn.Module, *args: Any, attend: Callable, **keywords: Any) -> Any:
+    """A block as two graphs with our attention between them, as in forward.py.
+
+    Each traces the whole block, and the compiler drops the half that its result does not need.
+    """
+    inputs = args, keywords
+    mark_dynamic(compute, *(x for x in tree_leaves(inputs) if torch.is_tensor(x) and x.ndim > 1), dim=1)  # [1,T,...]
+    attended = attend(*jit(_before_attention, compute)(block, *inputs))
+    return jit(_after_attention, compute)(block, *inputs, attended)
+
+
+def _before_attention(block: nn.Module, args: tuple, keywords: dict) -> list:
+    given: list = []
+
+    def note(q: Tensor, *rest: Any) -> Tensor:
+        given.extend([q, *rest])
+        return q.flatten(1)
+
+    type(block).forward(block, *args, **keywords, attend=note)
+    return given
+
+
+def _after_attention(block: nn.Module, args: tuple, keywords: dict, attended: Tensor) -> Any:
+    return type(block).forward(block, *args, **keywords, attend=lambda *_: attended)
+
+
 def call(model: Model, compute: Compute, head: Callable = lambda x: x[..., :1], **inputs: Any) -> tuple[Any, Tensor]:
     """The module's output, and the hidden states [B,T,D] for our head. `head` stands in for its costly one."""
     bridge, seen = bridge_of(model), dict[str, Tensor]()
@@ -132,6 +160,9 @@ def call(model: Model, compute: Compute, head: Callable = lambda x: x[..., :1], 
     def run(path: str, *args: Any, **keywords: Any) -> Any:
         part, names = bridge.blocks[path]
         tensors = {key: model.params[name].to(compute.dtype) for key, name in names.items() if name in model.params}
+        if path:
+            compiles = compute.compiler.on and bridge.traceable
+            part.forward = partial(compiled_block, compute, part) if compiles else partial(type(part).forward, part)
         return torch.func.functional_call(part, tensors, args, keywords, tie_weights=False)
 
     def recomputed(path: str, *args: Any, **keywords: Any) -> Any:
@@ -149,7 +180,7 @@ def call(model: Model, compute: Compute, head: Callable = lambda x: x[..., :1], 
     if "score.weight" in model.params:  # a classifier reads the last state, with nothing that belongs to the logits
         return output, seen["last"].to(compute.dtype)
     # What the model does to its logits goes into the hidden states, as the core's `head` and `unembed` expect.
-    hidden = F.pad(seen["head"], (0, 1), value=1.0) if "lm_head.bias" in model.params else seen["head"]
+    hidden = F.pad(seen["head"], (0, 8), value=1.0) if "lm_head.bias" in model.params else seen["head"]
     hidden = (hidden * (bridge.scale / (bridge.cap or 1))).to(compute.dtype)
     return output, F.pad(hidden, (0, 1), value=bridge.cap) if bridge.cap else hidden
 

@@ -7,6 +7,8 @@ widened only while that block runs.
 import math
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import repeat
@@ -24,10 +26,10 @@ from nanorl.bridge.module import Bridge, call, library
 from nanorl.compute import Compute
 from nanorl.errors import UserError, blame, require
 from nanorl.forward import forward
-from nanorl.kv_cache import Session
+from nanorl.kv_cache import Session, on_device
 from nanorl.losses import logprobs
 from nanorl.model import EMBEDDING, Arch, Model, Params, unembed
-from nanorl.packing import Batch, as_sample, pack
+from nanorl.packing import Batch, Layout, as_sample, pack
 from nanorl.rollout import Decoding, Sampler, extend_, pick, torch_rollout, trim
 
 # ── The fast way: the model calls our attention, so it gets our packing and our KV cache ──
@@ -40,6 +42,10 @@ class Mask:
     """What a layer gets in place of a mask [T,T]."""
 
     window: int  # how many tokens a query sees, with itself. 0 is all
+
+    def __getitem__(self, _: object) -> "Mask":
+        """Gemma 4 takes the rows of the queries whose logits are wanted, which are all."""
+        return self
 
 
 def as_mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Mask:
@@ -54,19 +60,20 @@ def attention(layer: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, 
     extras = [name for name, value in options.items() if torch.is_tensor(value) or name == "softcap" and value]
     extras = [name for name in extras if "position_ids" not in name]
     require(not extras, f"its attention takes {', '.join(extras)}")
-    require(isinstance(attention_mask, Mask) and "attentions" in options, "its layers do not pass our arguments on")
+    require(isinstance(attention_mask, Mask) and "attend" in options, "its layers do not pass our arguments on")
     width, narrower = q.shape[-1], v.shape[-1]
     q = q * (options["scaling"] * math.sqrt(width)) if options.get("scaling") else q
     v = F.pad(v, (0, width - narrower)) if narrower < width else v
     q, k, v = (rearrange(x, "1 h t e -> t h e").to(v.dtype) for x in (q, k, v))
-    attended = next(options["attentions"])(q, k, v, attention_mask.window)
+    attended = options["attend"](q, k, v, attention_mask.window)
     return rearrange(attended, "t (h e) -> 1 t h e", e=width)[..., :narrower], None
 
 
 def as_row(ids: Tensor, positions: Tensor, attentions: Iterable) -> dict:
     """The module's inputs. With a mask, transformers does not look for packed samples by itself."""
     row = dict(input_ids=ids[None], position_ids=positions[None], attention_mask=torch.ones_like(ids)[None])
-    return row | {"attentions": iter(attentions)}
+    each = iter(attentions)
+    return row | {"attend": lambda *args: next(each)(*args)}
 
 
 def packed_step(model: Model, compute: Compute, ids: Tensor, positions: Tensor, attentions: Iterable) -> Tensor:
@@ -86,7 +93,7 @@ def packed_forward(model: Model, compute: Compute, batch: Batch) -> tuple[Tensor
 
     @cache
     def within(window: int) -> Callable:
-        slides = 0 < window <= batch.positions.max()
+        slides = 0 < window <= batch.on_host[0].max()
         return sliding_attention(compute, batch, window) if slides else packed_attention(model.arch, compute, batch)
 
     row = as_row(batch.ids, batch.positions, repeat(lambda q, k, v, window: within(window)(q, k, v)))
@@ -96,14 +103,14 @@ def packed_forward(model: Model, compute: Compute, batch: Batch) -> tuple[Tensor
 
 def sliding_attention(compute: Compute, batch: Batch, window: int) -> Callable:
     """The window is measured in positions, since a branch may lie far from its parent in the batch."""
-    segments, parents, positions = torch.stack([batch.segments, batch.parents, batch.positions]).cpu()
-    tokens, parts, device = torch.arange(len(segments)), [], compute.layout.device
+    positions, segments, parents = torch.from_numpy(batch.on_host)
+    tokens, parts = torch.arange(len(segments)), []
     for queries in tokens[:, None].split(QUERIES_AT_ONCE):
         seen = sees(segments, parents, queries, tokens) & (positions[queries] - positions < window)
         keys = tokens[seen.any(0)]
-        mask = torch.where(seen[:, keys], 0, -torch.inf).to(device, compute.dtype)
-        parts.append(Span(len(queries), keys.to(device), mask))
-    return lambda q, k, v: attend_in_spans(parts, torch.cat([part.keys for part in parts]), q, k, v)
+        mask = torch.where(seen[:, keys], 0, -torch.inf).to(compute.dtype)
+        parts.append(Span(len(queries), *on_device(compute, keys, mask)))
+    return partial(attend_in_spans, parts, torch.cat([part.keys for part in parts]))
 
 
 # ── The plain way: one sample to a row. Recurrent layers would carry one packed sample into the next ──
@@ -124,7 +131,7 @@ def hidden_states(model: Model, compute: Compute, rows: list[Tensor]) -> tuple[l
 
 def plain_forward(model: Model, compute: Compute, batch: Batch) -> tuple[Tensor, Tensor]:
     """[N,D], and the balance term. Each branch of the batch becomes a row, after a copy of its parent."""
-    segments, parents = torch.stack([batch.segments, batch.parents]).cpu().numpy()
+    _, segments, parents = batch.on_host
     branches = dict(zip(segments[segments > parents], parents[segments > parents]))
     rows = [np.flatnonzero((segments == parent) | (segments == own)) for own, parent in branches.items()]
     places = np.concatenate(rows)  # where each token of the rows lies in the batch
@@ -137,10 +144,21 @@ def plain_forward(model: Model, compute: Compute, batch: Batch) -> tuple[Tensor,
     return torch.cat(states)[batch.index.new_tensor(among_rows)[batch.index]], balance
 
 
+def first_that_fit(compute: Compute, waiting: list[Decoding]) -> list[Decoding]:
+    """Up to --decode-rows sequences, whose different prompts are within --micro-tokens when padded to the first."""
+    prompts, most = set[bytes](), max(compute.layout.tokens // len(waiting[0].ids), 1)
+    for count, sequence in enumerate(waiting[: compute.decode_rows]):
+        if len(prompts := prompts | {sequence.ids.tobytes()}) > most:
+            return waiting[:count]
+    return waiting[: compute.decode_rows]
+
+
 def decode_(read: Callable, model: Model, compute: Compute, sampler: Sampler, sequences: list[Decoding]) -> Iterator:
-    """Sample --decode-rows sequences at a time, and yield after each token. Those that end are dropped."""
-    for start in range(0, len(sequences), compute.decode_rows):
-        running, kept = sequences[start : start + compute.decode_rows], dict[str, Any]()
+    """Sample a few sequences at a time, and yield after each token. Those that end are dropped."""
+    waiting = sorted(sequences, key=lambda s: -len(s.ids))
+    while waiting:
+        running, kept = first_that_fit(compute, waiting), dict[str, Any]()
+        waiting = waiting[len(running) :]
         while running:
             hidden = read(model, compute, running, kept)
             uniform = torch.tensor([[s.uniform[0]] for s in running], device=hidden.device)
@@ -217,6 +235,9 @@ def choose_way_(bridge: Bridge, weights: Params) -> str:
             with torch.no_grad():
                 bridge.step, bridge.kv_shapes = packed_step, [] if bridge.decode else cache_shapes(model)
                 compare(model, own_logits)
+                bridge.static = not bridge.decode and is_static(bridge, model.params)
+            one_each = len(bridge.kv_shapes) == len(bridge.blocks) - 1  # attention, in each block
+            bridge.traceable = bridge.static and one_each and bridge.module._can_compile_fullgraph
             return f"{way}, since {cause}" if cause else way
         except UserError as error:
             cause = str(error)
@@ -256,6 +277,20 @@ def cache_shapes(model: Model) -> list[tuple[int, int]]:
     packed_step(model, FP32, torch.tensor(PROMPTS[1]), torch.arange(len(PROMPTS[1])), repeat(record))
     require(shapes, "its layers do not call transformers' AttentionInterface")
     return shapes
+
+
+def is_static(bridge: Bridge, weights: Params) -> bool:
+    """Tensors on the meta device have no values, so code that reads one fails there. Dynamic RoPE is such code.
+
+    Experts may read values only on some GPUs.
+    """
+    meta, ids = Compute(Layout(device=torch.device("meta"))), torch.arange(3, device="meta")
+    with suppress(Exception):
+        twin = deepcopy(replace(bridge, others={}))  # a module may keep tensors that it has made
+        model = Model(Arch((), network=twin), {name: tensor.to("meta") for name, tensor in weights.items()})
+        packed_step(model, meta, ids, ids, repeat(lambda q, *_: q.flatten(1)))
+        return not any("expert" in name for name in weights)
+    return False
 
 
 def compare(model: Model, own_logits: Callable) -> None:

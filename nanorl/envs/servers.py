@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from nanorl.weights.hf import ModelSpec, write_model
 
 KEY_VARIABLES = {"sglang": "SGLANG_ADMIN_API_KEY", "vllm": "VLLM_API_KEY"}
 TRIES = 3
+MOST_PROMPTS = 1024  # in one request. vLLM refuses more
 certificates = cache(partial(httpx.create_ssl_context, trust_env=False))  # else each request loads them again
 
 
@@ -98,9 +99,9 @@ def push_weights(cfg: Config, source: ModelSpec, params: Params) -> None:
     folder.mkdir(parents=True)
     write_model(folder, source, params)
     calls: dict[str, dict] = {"/update_weights_from_disk": {"model_path": str(folder), "weight_version": folder.name}}
-    if cfg.rollout == "vllm":
+    if cfg.rollout == "vllm":  # only while it is paused may it borrow its KV cache's memory for the reload
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        calls = {"/collective_rpc": reload, "/reset_prefix_cache": {}}
+        calls = {"/pause": {}, "/collective_rpc": reload, "/reset_prefix_cache": {}, "/resume": {}}
     for path, body in calls.items():
         with post(cfg, path, body) as answer:
             require((answer or {}).get("success", cfg.rollout == "vllm"), "the server did not take the new weights")
@@ -160,8 +161,9 @@ def server_engine(source: ModelSpec, world: World, run: Run, params: Params) -> 
     def ask(prompts: Prompts, uniform: Tensor) -> list[list[Reply]]:
         _, group, limit = uniform.shape  # the server draws its own random numbers
         replies = []
-        for room, some in groupby(prompts, lambda ids: room_after(ids, run.sampler, limit)):
-            replies += request_replies(run.cfg, run.sampler, [ids.tolist() for ids in some], group, room)
+        for room, alike in groupby(prompts, lambda ids: room_after(ids, run.sampler, limit)):
+            while some := [ids.tolist() for ids in islice(alike, MOST_PROMPTS)]:
+                replies += request_replies(run.cfg, run.sampler, some, group, room)
         return [replies[i : i + group] for i in range(0, len(replies), group)]
 
     return ask

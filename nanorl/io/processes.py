@@ -23,7 +23,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from nanorl.compute import T
 from nanorl.distributed import IN_COLLECTIVE, gather, rank, world_size
-from nanorl.errors import RankError, UserError, is_out_of_memory
+from nanorl.errors import RankError, UserError, is_out_of_memory, require
 from nanorl.io.terminal import EXPECTED, last_line, waiting_for
 
 # ── Ranks ──
@@ -34,8 +34,11 @@ COLLECTIVES = {"torch.distributed.distributed_c10d", "torch.distributed._functio
 
 
 def local_device() -> torch.device:
-    cuda = torch.cuda.is_available()
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if cuda else torch.device("cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    require(ranks <= gpus, f"each of this machine's {ranks} ranks needs a GPU, but it has {gpus}; see --nproc-per-node")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
 @contextmanager

@@ -1,37 +1,22 @@
-"""--dry-run: which tokens would train, and the memory that a rank would need. docs/results.md checks that estimate."""
+"""--dry-run: which tokens would train, and the memory that a rank would need."""
 
-import math
 from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
-import torch
 
-from nanorl.bridge.module import bridge_of
 from nanorl.distributed import world_size
-from nanorl.envs.rewards import names_a_model
 from nanorl.experience import with_reply
-from nanorl.forward import LOGITS_AT_ONCE
 from nanorl.io.terminal import say
 from nanorl.losses import IGNORE
-from nanorl.model import EMBEDDING, Arch, Params, layers
 from nanorl.rollout import Reply
 from nanorl.run import Episode, Example, Run
 from nanorl.runtime.evaluate import for_evaluation
 from nanorl.runtime.folder import Folder
-from nanorl.runtime.setup import has_reference, most_added, to_train
+from nanorl.runtime.memory import GIB, estimate
 from nanorl.step import examples_before, take, usual_numbers
 from nanorl.text.dataset import Dataset
 from nanorl.text.tokenizer import Tokenizer, decode
-from nanorl.trees import tensors_of
-from nanorl.weights.configs import shapes_of
-from nanorl.weights.hf import open_model
-
-GIB = 2**30
-OVERHEAD = {
-    "cpu": (0.8 if torch.version.cuda else 0.5) * GIB,  # Python and torch, whose CUDA build loads more libraries
-    "cuda": 2 * GIB,  # CUDA's context and NCCL's buffers
-}
 
 
 def preview(run: Run, folder: Folder) -> None:
@@ -67,81 +52,6 @@ def show_mix(run: Run, data: Dataset) -> None:
     total, weights = examples_before(len(data), run.cfg.batch_size, run.steps), run.cfg.data_weights or data.sizes
     for file, size, share in zip(data.files, data.sizes, np.divide(weights, sum(weights))):
         say(f"{file.path}: {size:,} examples, {share:.1%} of the mix, each seen {share * total / size:.3g} times.")
-
-
-def shapes_only(config: dict, arch: Arch) -> Params:
-    return {name: torch.empty(shape, device="meta") for name, shape in shapes_of(config, arch).items()}
-
-
-def count(params: Params) -> int:
-    return sum(tensor.numel() for tensor in params.values())
-
-
-def kept_by_layer(run: Run, layer: Params) -> int:
-    """How many numbers a layer keeps of each token for the backward pass."""
-    width, queries, keys = (len(layer[f"self_attn.{name}_proj.weight"]) for name in "oqk")
-    attention = 6 * width + 3 * queries + 2 * keys  # with both norms
-    if "mlp.gate.weight" not in layer:
-        return attention + 4 * len(layer["mlp.up_proj.weight"])
-    return attention + run.arch.experts_per_token * (4 * len(layer["mlp.experts.0.up_proj.weight"]) + 3 * width)
-
-
-def per_layer(run: Run, config: dict, weights: Params) -> tuple[list[int], int]:
-    """The numbers that each layer keeps of a token for the backward pass, and the width of all layers' keys.
-
-    For transformers' code both are rough. Its layers keep about 1.5 times what goes into and out of their matrices.
-    """
-    if not (bridge := bridge_of(run)):
-        blocks = layers(weights)
-        return [kept_by_layer(run, p) for p in blocks], sum(len(p["self_attn.k_proj.weight"]) for p in blocks)
-    blocks = [names.values() for path, (_, names) in bridge.blocks.items() if path] or [bridge.names.values()]
-    sides = {name: sum(tensor.shape[-2:]) for name, tensor in weights.items() if tensor.ndim > 1}
-    kept = [int(1.5 * sum(sides.get(name, 0) for name in names)) for names in blocks]
-    heads = config.get("num_attention_heads", 1)
-    return kept, len(blocks) * config["hidden_size"] * config.get("num_key_value_heads", heads) // heads
-
-
-def micro_batch_tokens(run: Run, lengths: np.ndarray, ranks: int) -> float:
-    """The tokens in a micro-batch. A step may have too few to fill one."""
-    replies = run.cfg.group_size * most_added(run.cfg, run.algo, lengths.max())
-    share = lengths.max() + replies + (math.ceil(run.cfg.batch_size / ranks) - 1) * (lengths.mean() + replies)
-    return min(share, run.compute.layout.width)
-
-
-def estimate(run: Run, folder: Folder, ranks: int) -> dict[str, float]:
-    """The bytes on the device for each purpose, from shapes alone."""
-    cfg, compute, weights = run.cfg, run.compute, shapes_only(folder.source.config, run.arch)
-    size, device = compute.dtype.itemsize, compute.layout.device.type
-    trained = {name: tensor.to("meta", torch.float32) for name, tensor in to_train(run, weights).items()}
-    optimizer = sum(tensor.nbytes for tensor in tensors_of(run.algo.optimizer.init(trained)).values())
-    parts = ranks if cfg.shard else 1
-    state = (4 * count(trained) + optimizer) / parts
-
-    frozen = [folder.source] if cfg.lora_rank or has_reference(run) else []
-    frozen += [folder.teacher] if folder.teacher else []
-    frozen += [open_model(spec, folder.origins, cfg.model_impl) for spec in cfg.reward if names_a_model(spec)]
-
-    lengths, (kept, keys) = folder.data.lengths, per_layer(run, folder.source.text_config, weights)
-    tokens, longest = micro_batch_tokens(run, lengths, ranks), lengths.max() + most_added(cfg, run.algo, lengths.max())
-    vocab, width = weights[EMBEDDING].shape
-    per_token = len(kept) * width + 2 * max(kept) if cfg.recompute else sum(kept)
-    logits = min(tokens * vocab, LOGITS_AT_ONCE[device] * (8 if compute.compiler.on else 1))
-    per_logit = (2 * size if compute.compiler.on else 2 * size + 12) * (2 if run.algo.teacher else 1)
-
-    replies = cfg.group_size * math.ceil(cfg.batch_size / ranks) if run.algo.samples else 0
-    cached = min(replies, cfg.decode_rows) * longest if cfg.rollout == "torch" else 0
-    if compute.compiler.on and device == "cuda":  # the cache then also serves evaluation, and stays
-        cached = max(cached, math.prod(compute.cache_shape))
-    return {
-        "master weights and optimiser": state,
-        "gradient": 4 * count(trained),
-        "working copy": size * count(trained) if size < 4 or parts > 1 else 0,
-        "frozen models": size * sum(count(shapes_only(source.config, source.arch)) for source in frozen),
-        "activations": size * tokens * per_token * (2 if run.algo.critic else 1),
-        "head": 0 if run.algo.classifier else logits * per_logit + 3 * size * vocab * width,
-        "KV cache": size * cached * 2 * keys,
-        "overhead": OVERHEAD[device],
-    }
 
 
 def show_estimate(run: Run, folder: Folder) -> None:

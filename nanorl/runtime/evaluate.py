@@ -29,7 +29,7 @@ from nanorl.io.processes import on_first_rank
 from nanorl.io.terminal import say
 from nanorl.model import Params
 from nanorl.optim import State, working_copy_
-from nanorl.packing import Batch, distinct, sample_sums
+from nanorl.packing import Batch, distinct, in_parts, sample_sums
 from nanorl.rollout import Sampler
 from nanorl.run import Run, outputs, torch_engine, total_weight
 from nanorl.runtime.folder import EVAL_LOG, SCORES_LOG, Folder, gathered, write_policy
@@ -67,7 +67,7 @@ def evaluate_(run: Run, state: State, folder: Folder, terms_of: Callable) -> Non
 @torch.no_grad()
 def held_out_metrics(run: Run, state: State, folder: Folder, terms_of: Callable) -> dict:
     """The loss's terms on held-out rows, and the rewards of greedy answers. `terms_of` is train.py's `loss_terms`."""
-    params, metrics, scores, logs = working_copy_(state), dict[str, float](), Scores(), dict[str, list]()
+    params, metrics, scores, logs = working_copy_(state, run.compute), dict[str, float](), Scores(), dict[str, list]()
     if folder.held_out:
         with_held_out = replace(run, data=Dataset(folder.data.files + folder.held_out.files))
         local = for_evaluation(with_held_out, folder.world, len(run.data))
@@ -144,7 +144,7 @@ def held_out_terms(run: Run, params: Params, data: Dataset, terms_of: Callable, 
         for some in np.split(numbers, range(256, len(numbers), 256)):
             examples, state = take(run.data, first + some), [copy_of(own)] if init else []
             batches = distinct(run.algo.prepare(run, params, examples, int(some[0]), *state)[0])
-            sums += [sums_of(batch) for batch in batches]
+            sums += [part for batch in batches for part in in_parts(sums_of, batch)]
             weight = total_weight(run, batches)
             total, denominator = total + weight, denominator + loss_denominator(run, batches, weight)
         return all_sum(sums), total, denominator

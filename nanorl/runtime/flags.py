@@ -31,7 +31,8 @@ from nanorl.text.formats import format_of
 
 GROUPS = {group.__name__.lower(): group for group in reversed(Config.__bases__)}
 TYPES = {field.name: field.type for group in GROUPS.values() for field in fields(group)}
-DERIVED = ("lr", "warmup", "max_len", "max_new_tokens", "balance")  # see defaults.py
+DERIVED: tuple = ("lr", "warmup", "max_len", "max_new_tokens", "balance")  # see defaults.py
+DERIVED += ("micro_tokens", "recompute", "decode_rows")  # and memory.py
 CHANGED = ("base_lr", "batch_size", "reward_clip")  # defaults that a release has changed. A resumed run keeps its own
 RATES = {"lr", "base_lr"}
 HELP = {"-h", "--help"}

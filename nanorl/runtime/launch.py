@@ -20,6 +20,7 @@ from nanorl.runtime.dry_run import preview, show_estimate
 from nanorl.runtime.endings import explain_failure, require_success
 from nanorl.runtime.flags import as_list, check_values, configure, resolve
 from nanorl.runtime.folder import METRICS_LOG, Folder, claim_folder, export, gathered, resume_
+from nanorl.runtime.memory import fitted, free_memory
 from nanorl.runtime.report import read_log
 from nanorl.runtime.result import say_result
 from nanorl.runtime.setup import load_weights, plan
@@ -34,6 +35,12 @@ class Result(NamedTuple):
     model: Path  # a Hugging Face folder
 
 
+def plan_to_fit(cfg: Config, algo: Algorithm, functions: dict | None) -> tuple[Run, Folder]:
+    free = free_memory(cfg)  # before any reward model is loaded
+    run, folder = plan(cfg, algo, functions)
+    return fitted(run, folder, free) if free else run, folder
+
+
 def launch(train: Train, algo: Algorithm, cfg: Config, functions: dict | None = None) -> Config:
     """Set up or resume, `train`, and export. A call passes `functions`, its rewards and environment by their specs."""
     check_values(cfg)
@@ -41,12 +48,12 @@ def launch(train: Train, algo: Algorithm, cfg: Config, functions: dict | None = 
     if cfg.dry_run:
         require(not library, "a dry run has no result to return; use the command with --dry-run")
         with process_group() if "RANK" in os.environ else nullcontext():  # WORLD_SIZE alone gives its estimate
-            run, folder = plan(cfg, algo, functions)
+            run, folder = plan_to_fit(cfg, algo, functions)
             preview(run, folder)
             show_estimate(run, folder)
         return cfg
     with process_group() as begin_training, claim_folder(cfg) as cfg:
-        run, folder = plan(cfg, algo, functions)
+        run, folder = plan_to_fit(cfg, algo, functions)
         run, state = load_weights(run, folder)
         if not resume_(run, state, folder):
             say_result(run, folder)

@@ -125,8 +125,11 @@ def reporter(run: Run, state: State, folder: Folder) -> Iterator[Callable[[], No
         elif state.step:
             bar.set_postfix_str(summary(metrics, SHOWN), refresh=False)
             bar.update()
+        where = f" on rank {rank()}" * (world_size() > 1)
+        if lean := state.leaner:
+            flags = f"--micro-tokens {lean.layout.tokens}{' --recompute' * lean.recompute}"
+            warn_once(flags, f"memory ran out{where}, so the run repeats that pass and goes on with {flags}.", show)
         if (compiler := run.compute.compiler).failure and not compiler.required:
-            where = f" on rank {rank()}" * (world_size() > 1)
             warn_once("compiler", f"compiling failed{where} ({compiler.failure}), so the run goes on uncompiled.", show)
         if state.bad_steps:
             say(f"warning: the gradient at step {state.step} is not finite, so its update was skipped.")

@@ -31,7 +31,7 @@ def answer_logprobs(model, sample):
 def test_the_loss_and_the_gradient_equal_transformers(name, algo, more, capsys):
     model, folder = family_model(name)
     run, state = setup(job(algo, folder, count=4), WHOLE, more, "--balance 0")
-    assert ("nanorl's packing" in capsys.readouterr().out) == FAMILIES[name][2]
+    assert ("transformers, with nanorl's packing" in capsys.readouterr().out) == FAMILIES[name][2]
     groups = [samples for samples, _ in run.data]
     with torch.no_grad():
         start = [[answer_logprobs(model, sample) for sample in group] for group in groups]

@@ -4,7 +4,19 @@ import pytest
 import torch
 import transformers
 from families import family_model, reopened
-from helpers import assert_same_run, fit, hf_model, job, metrics, setup, setup_with_folder, weights
+from helpers import (
+    assert_same_run,
+    fit,
+    gradient,
+    hf_model,
+    job,
+    metrics,
+    nudge_,
+    setup,
+    setup_with_folder,
+    weights,
+    write_rows,
+)
 from models import IDS, our_logits, their_logits
 from playing import episodic
 from pytest import approx
@@ -12,11 +24,13 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from nanorl import generate, train
+from nanorl.bridge import ways
 from nanorl.bridge.module import call
 from nanorl.forward import forward
 from nanorl.model import Model
 from nanorl.packing import as_sample, pack
-from nanorl.runtime.dry_run import estimate
+from nanorl.runtime.memory import estimate
+from nanorl.weights.hf import open_model, read_weights
 
 both_ways = pytest.mark.parametrize("name", ["gemma4", "lfm2"])
 
@@ -175,3 +189,52 @@ def test_the_compiled_loss_has_the_cap_and_ignores_padding(name, compiling):
     fit(*flags, "--out plain")
     fit(*flags, compiling)
     assert_same_run("plain", "out")
+
+
+def test_the_plain_way_reads_prompts_within_the_micro_batch(monkeypatch):
+    flags, sizes = (job("sft", family_model("gpt-oss")[1]), "--steps 0 --reward style --eval-data held.jsonl"), []
+    prompts = [f"{n}?" for n in range(30)] + ["x" * 300]
+    write_rows("held.jsonl", [dict(prompt=prompt, completion="a") for prompt in prompts[::-1]])
+    fit(*flags, "--micro-tokens 99999 --out whole")
+    monkeypatch.setattr(ways, "call", lambda *a, **k: sizes.append(k["input_ids"].numel()) or call(*a, **k))
+    fit(*flags, "--micro-tokens 400")
+    assert 300 < max(sizes) <= 400
+    assert metrics("out", "eval_samples.jsonl") == metrics("whole", "eval_samples.jsonl")
+
+
+@pytest.mark.parametrize(
+    "family, options, static",
+    [
+        ("granite", {}, True),
+        ("llama", dict(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)), False),
+        ("mixtral", dict(num_local_experts=4), False),
+    ],
+)
+def test_only_code_that_reads_no_value_goes_into_a_cuda_graph(family, options, static):
+    read_weights(source := open_model(str(hf_model("model", family, **options)[1])))
+    assert source.arch.network.decode is None and source.arch.network.static == static
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, more", [("gemma4", "--recompute"), ("granite", "--lora-rank 2"), ("gpt2", "")])
+def test_compiled_blocks_give_the_same_gradient_and_serve_every_length(name, more, monkeypatch):
+    real, graphs = torch.compile, []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def compile(function, options, **others):
+        return real(function, backend=backend, **others) if "_attention" in function.__name__ else function
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", compile)
+    flags = job("sft", family_model(name)[1]), more
+    (run, state), (eager, _) = setup(*flags, "--compile on"), setup(*flags)
+    nudge_(state.params)
+    counts = []
+    for length in (200, 300, 500):
+        batches = pack([[as_sample(IDS[:50], IDS[50:length])]], run.compute.layout)
+        assert_close(gradient(run, state, batches), gradient(eager, state, batches), atol=1e-5, rtol=1e-3)
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] >= 2

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
-from nanorl.attention import _by_spans, _by_tiles, _suits_flex, _tiles, sees
+from nanorl.attention import _by_spans, _by_tiles, _tiles, sees, suits_flex
 from nanorl.compute import Compiler, Compute
 from nanorl.model import Arch
 from nanorl.packing import TILE, Layout, as_sample, pack
@@ -89,7 +89,7 @@ def test_short_samples_share_a_call(compute, count, monkeypatch):
 def test_flex_attention_is_chosen_by_the_card_and_the_type(card, dtype, head, flex, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
     arch, compute = Arch((1.0,) * (head // 2)), replace(ON_GPU, dtype=dtype)
-    assert _suits_flex(arch, replace(compute, compiler=Compiler(on=True, required=True))) == flex and not _suits_flex(
+    assert suits_flex(arch, replace(compute, compiler=Compiler(on=True, required=True))) == flex and not suits_flex(
         arch, compute
     )
 
@@ -103,7 +103,7 @@ def test_the_tiles_are_those_that_torch_finds_in_the_whole_mask(shape):
     assert (some >= needed).all() and torch.equal(some[real][:, real], needed[real][:, real])
     if real.all():
         names = [f"{full}{axis}_{part}" for axis in ("kv", "q") for full in ("", "full_") for part in PARTS]
-        assert_close(_by_tiles(COMPUTE, batch).args[0], [getattr(theirs, name) for name in names])
+        assert_close(_by_tiles(COMPUTE, batch).args[0][0], [getattr(theirs, name) for name in names])
 
 
 @pytest.mark.slow

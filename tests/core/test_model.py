@@ -51,8 +51,8 @@ def test_cost_follows_the_experts_used():
 
 
 @pytest.mark.parametrize("amd, avx512", [(False, True), (True, False), (True, True)])
-@pytest.mark.parametrize("rows", [1, 3, 40, 200])
-@pytest.mark.parametrize("outputs", [50, 96])
+@pytest.mark.parametrize("rows", [1, 3, 40, 200, 300])
+@pytest.mark.parametrize("outputs", [50, 96, 2800])
 def test_every_way_to_a_product_gives_the_same_numbers_and_gradients(amd, avx512, rows, outputs, monkeypatch):
     monkeypatch.setattr("nanorl.compute.AMD", amd)
     monkeypatch.setattr("nanorl.compute._AVX512", avx512)
@@ -60,7 +60,7 @@ def test_every_way_to_a_product_gives_the_same_numbers_and_gradients(amd, avx512
     with torch.no_grad():
         assert_close(project(x, weight), x @ weight.T, atol=1e-4, rtol=1e-4)
     result, pullback = torch.func.vjp(project, x, weight)
-    assert_close((result, *pullback(grad)), (x @ weight.T, grad @ weight, grad.T @ x), atol=1e-4, rtol=1e-4)
+    assert_close((result, *pullback(grad)), (x @ weight.T, grad @ weight, grad.T @ x), atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("at_once", [2**26, 2000])

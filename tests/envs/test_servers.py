@@ -145,6 +145,16 @@ def test_an_ordinary_event_costs_one_reply_which_is_counted(fresh, dialect, algo
     assert lines[0]["reply_length"] == pytest.approx(np.mean([record["length"] for record in others]))
 
 
+def test_more_prompts_than_vllm_takes_at_once_get_their_own_replies(fresh, monkeypatch):
+    monkeypatch.setattr("fake_server.sample", lambda server, prompt, *_: [([prompt[0], 2], [-1.0, -1.0], "stop")])
+    prompts = [np.array([10 + n % 199]) for n in range(2100)]
+    with serve("vllm", fresh) as server:
+        run, state = setup(job("grpo", fresh), server.flags, "--out out")
+        replies = run.load_engine(run, state.params)(prompts, torch.zeros(2100, 1, 4))
+    assert [reply.ids[0] for (reply,) in replies] == [ids[0] for ids in prompts]
+    assert server.calls.count("/v1/completions") == 3
+
+
 def test_the_key_reaches_the_server_and_nothing_else(fresh, monkeypatch, capsys):
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "sesame")
     with serve("sglang", fresh, key="other") as server:

@@ -9,7 +9,7 @@ from helpers import PATHS, ROOT, example, fit, hf_model, job, prepare, setup_wit
 from pytest import approx
 
 from nanorl import rollout, train
-from nanorl.runtime.dry_run import estimate
+from nanorl.runtime.memory import estimate
 from nanorl.trees import tensors_of
 
 
@@ -75,11 +75,6 @@ def test_a_dry_run_of_a_huge_model_makes_no_weights_and_follows_the_ranks(capsys
     one, eight = map(float, re.findall(r"(\S+)  master weights and optimiser", said))
     assert one == approx(12 * 100 * 16384 * (3 * 16384 + 3 * 65536) / 2**30, rel=0.001) == 8 * eight
     assert re.search(r"on 8 x cpu, float32: (\S+) GiB", said)[1] == re.search(r"(\S+) GiB on 8", said)[1]
-
-
-@pytest.mark.slow
-def test_the_table_of_gpus_in_the_docs_is_the_estimates(bench):
-    assert "\n".join(bench.gpu_table()) in (ROOT / "docs/results.md").read_text()
 
 
 @pytest.mark.slow

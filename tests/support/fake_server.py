@@ -22,6 +22,7 @@ class Server:
     model: torch.nn.Module
     fault: str = ""
     key: str = ""
+    paused: bool = False
     flags: str = ""
     calls: list = field(default_factory=list)
     loaded: list = field(default_factory=list)
@@ -85,6 +86,13 @@ def answer(server, path, body, key):
         return 503 if server.fault == "down" or server.fault == "starting" and len(server.calls) < 3 else 200, {}
     if server.key and key != f"Bearer {server.key}":
         return 401, {"error": f"{key} is wrong"}
+    if server.dialect == "vllm" and path in ("/pause", "/resume"):
+        server.paused = path == "/pause"
+        return 200, {"status": f"{path[1:]}d"}
+    if server.dialect == "vllm" and server.paused == (path == routes[0]):
+        return 500, {"error": "it would wait for /resume" if server.paused else "out of memory: it is not paused"}
+    if len(body.get("prompt", [])) > 1024:
+        return 400, {"error": "too many prompts"}
     if routes.index(path) == 0:
         time.sleep(2 * (server.fault == "slow"))
         if server.fault == "drop" or server.fault == "drop once" and server.calls.count(path) == 1:

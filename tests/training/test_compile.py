@@ -7,14 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from families import family_model
 from helpers import brief_model, fit, gradient, hf_model, job, nudge_, prepare, setup, step_, sums, untimed, write_rows
 from playing import episodic
 from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from nanorl import rollout, train
 from nanorl.attention import _by_tiles
+from nanorl.optim import working_copy_
+from nanorl.rounding import rounded
 
 HALVES = ("qkv", "after_attention")
 
@@ -64,7 +68,7 @@ def uneven(algo, model="tiny"):
     ],
 )
 def test_compiled_parts_run_compiled_and_compile_once(algo, flags, graphs, monkeypatch):
-    monkeypatch.setattr("nanorl.forward.LOGITS_AT_ONCE", {"cpu": 15_000})  # two chunks
+    monkeypatch.setattr("nanorl.forward.LOGITS_AT_ONCE", {"cpu": 7_500})  # two chunks
     built, ran = count_graphs(monkeypatch, "aot_eager")
     compiled = fit(uneven(algo), flags, "--compile on")
     assert built == graphs | {"value_and_grad": 1}
@@ -80,15 +84,26 @@ def test_inductor_in_bf16_with_a_real_vocabulary_gives_the_eager_gradient(algo, 
     shape = "--shape '{vocab_size: 151936, hidden_size: 16}'"
     flags = job(algo, "tiny"), shape, "--dtype bf16 --batch-size 11 --grad-clip inf"
     write_rows("sums.jsonl", [*sums(10), sums()[5] | {"text": "x" * 500, "prompt": "?" * 500}])
+    monkeypatch.setattr("nanorl.forward.LOGITS_AT_ONCE", {"cpu": 2**25})
     built, _ = count_graphs(monkeypatch, "inductor")
     (run, state), (eager, _) = setup(*flags, "--compile on --micro-tokens 4096"), setup(*flags)
     nudge_(state.params)
     batches = prepare(run, state)[0]
-    assert batches[0].capacity * 151936 > 8 * 2**26  # so the head is cut into chunks
+    assert batches[0].layout.tokens * 151936 > 16 * 2**25  # so the head is cut into chunks
     (means, grads), (eager_means, eager_grads) = gradient(run, state, batches), gradient(eager, state, batches)
     ours, plain = (torch.cat([grad.flatten() for grad in tree.values()]) for tree in (grads, eager_grads))
     assert built["value_and_grad"] == 1 and plain.norm() > 1e-3 and (ours - plain).norm() < 0.05 * plain.norm()
     assert means == pytest.approx(eager_means, rel=0.03, abs=5e-3) and means.get("rollout_gap", 0) < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_the_compiled_working_copy_has_the_same_bits(dtype, monkeypatch):
+    built, _ = count_graphs(monkeypatch, "inductor")
+    run, state = setup(job("sft", "tiny"), "--compile on --shape '{num_hidden_layers: 3}' --dtype", dtype)
+    nudge_(state.params)
+    assert_close(working_copy_(state, run.compute), rounded(state.params, run.compute.dtype), atol=0, rtol=0)
+    assert built["_round_layer_"] == 2  # the layers, and the rest
 
 
 @pytest.mark.slow
@@ -118,16 +133,17 @@ class Tape(TorchDispatchMode):
         self.calls.append((op, args, kwargs or {}, op(*args, **kwargs or {})))
         return self.calls[-1][-1]
 
-    def replay(self):
+    def replay(self, output):
         new = {}
         for op, *inputs, recorded in self.calls:
             args, kwargs = tree_map(lambda x: new.get(id(x), x), inputs)
             results = zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)))
             new.update((id(old), result) for old, result in results if isinstance(old, torch.Tensor))
+        return output.copy_(new[id(output)])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--dtype bf16 --lora-rank 2 --top-k 99 --top-p 0.99", "episodes"])
+@pytest.mark.parametrize("flags", ["--dtype bf16 --lora-rank 2 --top-k 99 --top-p 0.99", "episodes", "gemma4"])
 def test_graphs_are_captured_again_only_when_the_cache_grows_and_replays_see_new_weights_and_prompts(
     flags, monkeypatch
 ):
@@ -136,15 +152,17 @@ def test_graphs_are_captured_again_only_when_the_cache_grows_and_replays_see_new
     def record(step_, slots):
         before = [(value, value.clone()) for value in tree_leaves(vars(slots)) if isinstance(value, torch.Tensor)]
         with Tape() as tape:
-            step_()
+            output = step_()
         for tensor, value in before:  # recording runs nothing
             tensor.copy_(value)
         shapes.append((slots.ids.shape, *step_.args[-2:]))
         caches.add(slots.kv[0])
-        return tape.replay
+        return partial(tape.replay, output)
 
     if flags == "episodes":  # each turn has another number of replies
         flags = episodic("grpo", brief_model()[1], "Uneven", 12), "--steps 3 --max-len 200"
+    elif flags == "gemma4":
+        flags = job("grpo", family_model("gemma4")[1], 12), "--steps 3 --lr 1e-2 --max-new-tokens 20"
     else:
         base = hf_model("base", "llama", eos_token_id=0)[1]  # so under LoRA, each step has a new embedding
         flags = job("grpo", base, 12), flags, "--steps 5 --lr 1e-2 --max-new-tokens 100"
@@ -187,7 +205,7 @@ def test_uncompiled_the_host_waits_no_more_often_for_more_layers(algo):
 @pytest.mark.parametrize("algo", ["sft", "dpo", "grpo", "ppo", "distill"])
 def test_the_host_waits_no_more_often_for_more_micro_batches(fresh, algo, monkeypatch):
     def tiles_alone(arch, compute, batch):
-        """The CPU has no backward pass for FlexAttention, and its own way reads the batch. So: all but the kernel."""
+        """The CPU has no backward pass for FlexAttention, so this is all of it but the kernel."""
         _by_tiles(compute, batch)
         return lambda q, k, v: (q + (k + v).mean(1, keepdim=True)).flatten(1)
 

@@ -114,6 +114,17 @@ def test_out_of_memory_stays_what_it_is(fresh, error, monkeypatch, capsys):
     assert "compiling" not in capsys.readouterr().out
 
 
+def test_the_failure_is_reported_though_the_uncompiled_pass_runs_out_of_memory(fresh, monkeypatch, capsys):
+    def outputs(run, params, batch, real=train.outputs):
+        if run.cfg.compile == "auto" and not run.compute.compiler.on and len(batch.groups) > 2:
+            raise MemoryError
+        return real(run, params, batch)
+
+    compiler_that_fails(monkeypatch, "qkv", 1)
+    monkeypatch.setattr(train, "outputs", outputs)
+    assert "shared memory" in assert_as_uncompiled(job("sft", fresh), capsys)
+
+
 @pytest.mark.parametrize("flag", ["auto", "on"])
 def test_a_bug_in_a_loss_is_not_blamed_on_the_compiler(fresh, flag, algorithms, monkeypatch, capsys):
     compiler_that_fails(monkeypatch, None, 0)

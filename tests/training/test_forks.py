@@ -245,7 +245,7 @@ def test_padding_has_no_part_in_any_sum(fresh, algorithms, compiling, monkeypatc
 
     algorithms["odds"] = replace(algorithms["dpo"], prepare=train.prepare_rows, loss=loss)
     plain = gradient(*setup(job("odds", fresh)))
-    monkeypatch.setattr("nanorl.forward.LOGITS_AT_ONCE", {"cpu": 2000 if "off" in compiling else 20_000})
+    monkeypatch.setattr("nanorl.forward.LOGITS_AT_ONCE", {"cpu": 2000 if "off" in compiling else 10_000})
     run, state = setup(job("odds", fresh), compiling)
     run = replace(run, compute=replace(run.compute, layout=replace(run.compute.layout, fixed=True)))
     assert plain[0]["grad_norm"] > 1e-3
