@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils.rnn import pad_sequence
 
 from nanorl.attention import Span, attend_in_spans, packed_attention, sees
@@ -29,7 +30,7 @@ from nanorl.forward import forward
 from nanorl.kv_cache import Session, on_device
 from nanorl.losses import logprobs
 from nanorl.model import EMBEDDING, Arch, Model, Params, unembed
-from nanorl.packing import Batch, Layout, as_sample, pack
+from nanorl.packing import Batch, as_sample, pack
 from nanorl.rollout import Decoding, Sampler, extend_, pick, torch_rollout, trim
 
 # ── The fast way: the model calls our attention, so it gets our packing and our KV cache ──
@@ -280,15 +281,15 @@ def cache_shapes(model: Model) -> list[tuple[int, int]]:
 
 
 def is_static(bridge: Bridge, weights: Params) -> bool:
-    """Tensors on the meta device have no values, so code that reads one fails there. Dynamic RoPE is such code.
+    """Fake tensors have no values, so code that reads one fails on them. Dynamic RoPE is such code.
 
-    Experts may read values only on some GPUs.
+    transformers skips its optional reads for them, as it does in a capture. Experts may read values only on some GPUs.
     """
-    meta, ids = Compute(Layout(device=torch.device("meta"))), torch.arange(3, device="meta")
     with suppress(Exception):
         twin = deepcopy(replace(bridge, others={}))  # a module may keep tensors that it has made
-        model = Model(Arch((), network=twin), {name: tensor.to("meta") for name, tensor in weights.items()})
-        packed_step(model, meta, ids, ids, repeat(lambda q, *_: q.flatten(1)))
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            ids, attentions = torch.arange(3), repeat(lambda q, *_: q.flatten(1))
+            packed_step(Model(Arch((), network=twin), weights), FP32, ids, ids, attentions)
         return not any("expert" in name for name in weights)
     return False
 

@@ -92,7 +92,7 @@ def plot(*folders):
             shown = {name: round(value, 3) for name, value in line.items() if name.startswith((SOLVED, "eval/reward"))}
             print(folder.name, f"step {line['step']}, {seconds / 60:.1f} min", json.dumps(shown))
     axes.legend(loc="lower right")
-    figure.savefig("docs/gym.png", dpi=110)
+    figure.savefig("runs/gym/minutes.png", dpi=110)
 
 
 if __name__ == "__main__":

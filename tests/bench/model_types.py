@@ -25,8 +25,8 @@ import transformers
 from helpers import fit, job, nudge_
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from nanorl.bridge.module import to_theirs
-from nanorl.compute import Compute
+from nanorl.bridge.module import _after_attention, _before_attention, to_theirs
+from nanorl.compute import Compiler, Compute
 from nanorl.errors import UserError
 from nanorl.forward import forward, logits_of, scores, target_logprobs
 from nanorl.kv_cache import Session
@@ -140,6 +140,17 @@ def logits(model, ids):
     return model(input_ids=torch.tensor(ids)[None], use_cache=False).logits[0]
 
 
+def compiled_error(model, compute, batch):
+    """The gradient through the blocks as the compiler traces them, against the plain one. No kernel is built."""
+    traced = {f: torch.compile(f, fullgraph=True, backend="eager") for f in (_before_attention, _after_attention)}
+    gradients = []
+    for way in (compute, replace(compute, compiler=Compiler(on=True, required=True, functions=traced))):
+        total = target_logprobs(forward(model, way, batch), batch).sum()
+        grads = torch.autograd.grad(total, list(model.params.values()), materialize_grads=True)
+        gradients.append(torch.cat([grad.flatten() for grad in grads]))
+    return (gradients[1] - gradients[0]).norm() / gradients[0].norm()
+
+
 def errors(auto, theirs):
     """How far each thing is from transformers', relative to its size."""
     source = open_model("model", impl="transformers")
@@ -165,6 +176,8 @@ def errors(auto, theirs):
         torch.cat([(ours.get(n, 0) - g).flatten() for n, g in wanted.items()]).norm()
         / torch.cat([g.flatten() for g in wanted.values()]).norm(),
     )
+    if source.arch.network.traceable:
+        yield "compiled", compiled_error(model, compute, batch)
 
     with torch.no_grad():
         half = Model(source.arch, {name: tensor.bfloat16() for name, tensor in params.items()})

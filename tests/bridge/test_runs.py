@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from families import family_model, reopened
+from families import GRANITE_4, family_model, reopened
 from helpers import (
     assert_same_run,
     fit,
@@ -205,7 +205,7 @@ def test_the_plain_way_reads_prompts_within_the_micro_batch(monkeypatch):
 @pytest.mark.parametrize(
     "family, options, static",
     [
-        ("granite", {}, True),
+        ("granitemoehybrid", GRANITE_4, True),
         ("llama", dict(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)), False),
         ("mixtral", dict(num_local_experts=4), False),
     ],

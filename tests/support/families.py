@@ -16,6 +16,8 @@ QWEN |= dict(layer_types=["linear_attention", "full_attention"])
 GEMMA4 = dict(sliding_window=5, layer_types=2 * SLIDING["layer_types"], num_hidden_layers=4, num_kv_shared_layers=2)
 GEMMA4 |= dict(vocab_size_per_layer_input=272, hidden_size_per_layer_input=8, global_head_dim=32)
 GEMMA4 |= dict(final_logit_softcapping=3.0)
+GRANITE_4 = dict(layer_types=["attention"] * 2, num_local_experts=0, num_experts_per_tok=0, shared_intermediate_size=48)
+GRANITE_4 |= dict(position_embedding_type="rope", mamba_n_heads=8)
 TOWER = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
 QWEN_TOWER = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=32)
 

@@ -5,8 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from families import family_model
-from helpers import words
+from families import GRANITE_4
+from helpers import hf_model, words
 
 HOME = os.environ.get("NULL_GPU") or str(Path.home() / ".cache/null-gpu")  # each test has a home folder of its own
 
@@ -52,7 +52,8 @@ def test_a_run_goes_on_when_another_program_takes_its_memory():
 
 
 def test_a_model_of_transformers_is_compiled_and_decodes_in_graphs():
-    _, steps = on("h100", "--algo grpo --max-new-tokens 64 --beta 0 --model", family_model("granite")[1])
+    _, folder = hf_model("model", "granitemoehybrid", hidden_size=64, **GRANITE_4)
+    _, steps = on("h100", "--algo grpo --max-new-tokens 64 --beta 0 --model", folder)
     assert [step["compilations"] for step in steps[1:]] == [0, 0] and steps[-1]["replays"] == 64
     assert_few_waits(steps[-1])
 
