@@ -161,13 +161,26 @@ def choices(cfg: Config, vocab: int) -> Iterator[Config]:
             yield replace(cfg, decode_rows=rows, recompute=recompute, micro_tokens=tokens)
 
 
+def with_needs(run: Run, folder: Folder) -> Iterator[tuple[Config, float]]:
+    """Each of the `choices`, and its bytes. They are tried for episodes of many turns, and then again for one turn.
+
+    The default --max-len is far above most episodes, so those are taken to have --max-turns of the longest replies.
+    """
+    cfg, weights, ranks = run.cfg, shapes_only(folder.source.config, run.arch), world_size()
+    lasting = sum(weights_memory(run, folder, weights, ranks).values())
+    usual = min(cfg.max_len, folder.longest + (cfg.max_turns - 1) * cfg.max_new_tokens)
+    for max_len in (usual if "max_len" in cfg.automatic else cfg.max_len, 0):  # before the last turn, under --env
+        passes = passes_memory(replace(run, cfg=replace(cfg, max_len=max_len)), folder, weights, ranks)
+        for choice in choices(cfg, len(weights[EMBEDDING])):
+            compute = compute_for(replace(choice, max_len=max_len), run.algo, folder)
+            yield choice, lasting + sum(passes(compute).values())
+
+
 def fitted(run: Run, folder: Folder, free: float) -> Run:
-    """The run with the first of its `choices` that fits in `free` bytes. One that cannot fit is refused."""
-    weights, ranks = shapes_only(folder.source.config, run.arch), world_size()
-    lasting, passes = weights_memory(run, folder, weights, ranks), passes_memory(run, folder, weights, ranks)
-    for cfg in choices(run.cfg, len(weights[EMBEDDING])):
+    """The run with the first of its choices that fits in `free` bytes. One that cannot fit is refused."""
+    for cfg, needed in with_needs(run, folder):
         run = replace(run, cfg=cfg, compute=compute_for(cfg, run.algo, folder))
-        if (needed := sum((lasting | passes(run.compute)).values())) <= USABLE * free:
+        if needed <= USABLE * free:
             break
     else:
         require_room(run, folder, free)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import assert_same_run, fit, job, setup_with_folder, write_rows
+from playing import ENV
 
 from nanorl.errors import UserError
 from nanorl.runtime import launch, memory
@@ -38,6 +39,14 @@ def test_less_memory_gives_leaner_settings_that_fit_and_given_ones_stay(free):
             (r.compute.layout.tokens, r.compute.recompute, r.compute.decode_rows) == chosen(r.cfg)
             for r in runs.values()
         )
+
+
+def test_episodes_that_could_fill_the_context_do_not_cost_the_slots(free):
+    write_rows("a.jsonl", [{"prompt": "a" * 99}] * 32)
+    Path("env.py").write_text(ENV)
+    run, _, folder = setup_with_folder(LONG, "--max-turns 2 --env env.py:Uneven")
+    assert sum(estimate(run, folder, 1).values()) > 4 * GIB
+    assert chosen(fitted(run, folder, GIB / 2).cfg)[1:] == (False, 256)
 
 
 def test_a_resumed_run_keeps_its_settings_while_they_fit(free, fresh, capsys):
