@@ -20,15 +20,15 @@ import nanorl.runtime as runtime  # the one door to the plumbing: flags, files, 
 from nanorl import cosine_lr, dpo_loss, gae, grpo_advantages, kd_loss
 from nanorl.compute import jit
 from nanorl.distributed import all_reduce_, all_sum
-from nanorl.experience import as_groups, minibatches, moments, sample_episodes, with_logprobs
+from nanorl.experience import as_groups, minibatches, moments, sample_episodes, with_logprobs, with_teacher
 from nanorl.forward import Outputs, cross_entropy, detached, forward, logits_of, over_chunks, scores, target_logprobs
 from nanorl.losses import bradley_terry_loss, cispo_loss, clipped_loss, kl_estimate, sampler_weight, value_loss
-from nanorl.model import Model, Params, head
+from nanorl.model import Model, Params
 from nanorl.optim import State, end_step_, l2_norm, leaves_into, update_, views, working_copy_
 from nanorl.packing import Batch, Updates, pack, pair_sums, per_pair, per_token, repack, unpack, with_extra
 from nanorl.run import Algorithm, Example, Run, critic, infer, outputs, policy_logprobs, total_weight
 from nanorl.runtime import encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
-from nanorl.step import Terms, checked, draw, loss_denominator, step_metrics, teacher, weighted_sum, with_retries
+from nanorl.step import Terms, checked, draw, loss_denominator, step_metrics, weighted_sum, with_retries
 from nanorl.trees import copy_of
 
 # ── Pretraining and SFT ──
@@ -147,13 +147,8 @@ def ppo_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
 # ── Distillation ──
 
 
-def with_teacher(run: Run, updates: Updates) -> Updates:
-    """Adds the teacher's hidden states [N,D], which are far smaller than its logits."""
-    return with_extra(updates, lambda batch: {"teacher": forward(teacher(run), run.compute, batch)["hidden"]})
-
-
 def prepare_distill(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
-    return with_teacher(run, prepare_rows(run, params, examples, step)[0]), {}
+    return with_teacher(run, run.teacher, prepare_rows(run, params, examples, step)[0]), {}
 
 
 def prepare_on_policy(run: Run, params: Params, examples: list[Example], step: int) -> tuple[Updates, dict]:
@@ -161,17 +156,17 @@ def prepare_on_policy(run: Run, params: Params, examples: list[Example], step: i
     episodes = sample_episodes(run, params, examples, step)
     _, metrics = run.score(run, examples, episodes)
     updates = with_logprobs(run, params, minibatches(run, examples, as_groups(examples, episodes)))
-    return with_teacher(run, updates) * run.cfg.passes, metrics
+    return with_teacher(run, run.teacher, updates) * run.cfg.passes, metrics
 
 
 def distill_loss(run: Run, out: Outputs, batch: Batch) -> Terms:
-    cfg, vocab, teacher_head = run.cfg, run.sampler.vocab, head(teacher(run).params)
+    cfg, vocab, teacher_head = run.cfg, run.sampler.vocab, batch.common["teacher_head"]
     rows = min(len(out["head"]), len(teacher_head))  # the two heads may have different numbers of spare rows
 
     def chunk(hidden: Tensor, student_head: Tensor, teacher_hidden: Tensor, targets: Tensor) -> Tensor:
         student_logits = logits_of(hidden, student_head[:rows], vocab)
         teacher_logits = logits_of(teacher_hidden, teacher_head[:rows], vocab)
-        kd = kd_loss(teacher_logits, student_logits, cfg.kd_temperature)[0, :-1]
+        kd = kd_loss(teacher_logits, student_logits, cfg.kd_temperature, cfg.kd_reverse)[0, :-1]
         return torch.stack([cross_entropy(student_logits, targets), kd], 1)
 
     ce, kd = over_chunks(chunk, batch, out["hidden"], out["head"], batch.extra["teacher"], batch.targets).T

@@ -123,6 +123,8 @@ class Losses:
     """Distillation's loss is α·cross-entropy + (1 - α)·KL."""
     kd_temperature: float = 1.5
     """The temperature of that KL."""
+    kd_reverse: float = 0.0
+    """The share of that KL which is KL(student ‖ teacher). The rest is KL(teacher ‖ student)."""
     balance: float = 5e-4
     """The weight of a mixture of experts' balance term. By default, its router_aux_loss_coef, or else 5e-4."""
 
@@ -133,6 +135,8 @@ class Rollouts:
 
     reward: tuple[str, ...] = ()
     """Any of: task, number, math, style, a reward model's folder, FILE.py:fn. They add up."""
+    reward_weights: tuple[float, ...] = ()
+    """One for each --reward: its weight in that sum. 0 logs a reward without training on it."""
     reward_clip: float = 0.0
     """A reward model's scores are clamped to ± this. 0 is off."""
     reward_workers: int | None = None

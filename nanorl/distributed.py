@@ -29,7 +29,7 @@ def world_size() -> int:
 def gather(value: object) -> list:
     """Every rank's `value`, in the order of the ranks."""
     values = [value] * world_size()
-    if world_size() > 1:
+    if world_size() > 1 and "RANK" in os.environ:  # a dry run may be told WORLD_SIZE alone
         with IN_COLLECTIVE:
             dist.all_gather_object(values, value)
     return values

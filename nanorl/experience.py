@@ -6,8 +6,10 @@ ids      prompt | turn 1 | observation | turn 2      a turn keeps the ids that w
 labels   ...... | turn 1 | ........... | turn 2
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, groupby
 
 import numpy as np
 import torch
@@ -16,9 +18,10 @@ from torch import Tensor
 from nanorl.config import Config
 from nanorl.distributed import all_sum
 from nanorl.errors import require
+from nanorl.forward import forward
 from nanorl.losses import IGNORE
-from nanorl.model import Params
-from nanorl.packing import Batch, Group, Sample, Updates, distinct, pack, split_group, with_extra
+from nanorl.model import Model, Params, head
+from nanorl.packing import Batch, Group, Sample, Updates, distinct, pack, repack, split_group, unpack, with_extra
 from nanorl.rollout import Generate, Reply
 from nanorl.run import Episode, Episodes, Example, Run, Turns, infer, policy, policy_logprobs
 
@@ -63,6 +66,18 @@ def _next_turns(cfg: Config, generate: Generate, streams: list[np.random.RandomS
     prompts = [np.array(episode.ids) for episode in list(episodes.values())[::copies]]
     replies = chain(*generate(prompts, uniform.view(-1, copies, limit)))
     return {i: with_reply(episodes[i], reply) for i, reply in zip(episodes, replies, strict=True)}
+
+
+def records_of(examples: list[Example], metrics: dict) -> list[list[dict]]:
+    """From the metrics of `run.score`, the record of each of this rank's episodes: G for each of its P prompts."""
+    return [[record for record in metrics["samples"] if record["group"] == example.index] for example in examples]
+
+
+def each_reward(run: Run, examples: list[Example], metrics: dict) -> Tensor:
+    """The R rewards of `run.reward_weights` apart and unweighted, with NaN for no score. [P,G,R]"""
+    records, names = chain(*records_of(examples, metrics)), run.reward_weights
+    values = [[record["rewards"].get(name, math.nan) for name in names] for record in records]
+    return torch.tensor(values).view(len(examples), run.cfg.group_size, len(names))
 
 
 def as_groups(examples: list[Example], episodes: Episodes, **numbers: Tensor) -> list[Group]:
@@ -110,6 +125,44 @@ def with_logprobs(run: Run, params: Params, updates: Updates) -> Updates:
         return {name: infer(run, policy_logprobs, model, batch)[0] for name, model in models.items()}
 
     return with_extra(updates, logprobs)
+
+
+def replayed(run: Run, params: Params, updates: Updates) -> Updates:
+    """`with_logprobs` for episodes of earlier steps. Their `old` policy is gone, but the sampler has recorded it."""
+    return with_extra(with_logprobs(run, params, updates), lambda batch: {"old": batch.extra["sampled"]})
+
+
+def with_teacher(run: Run, teacher: Model | None, updates: Updates) -> Updates:
+    """Adds the teacher's head and its hidden states [N,D], which are far smaller than its logits."""
+    assert teacher, "there is no such model. For `run.teacher`, the algorithm needs teacher=True"
+
+    def hidden(batch: Batch) -> Tensor:
+        return forward(teacher, run.compute, batch)["hidden"]
+
+    updates = with_extra(updates, lambda batch: {"teacher": after_other_prompts(run, hidden, batch)})
+    for batch in distinct(updates):
+        batch.common = batch.common | {"teacher_head": head(teacher.params)}
+    return updates
+
+
+def after_other_prompts(run: Run, read: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+    """`read(batch)` [N, ...], for the same trained tokens after each sample's `other_prompt`, where it has one."""
+    if all(sample.other_prompt is None for sample in chain(*batch.contents)):
+        return read(batch)
+    samples = [with_other_prompt(sample) for sample in chain(*batch.contents)]
+    longest = max(len(sample.ids) for sample in samples)
+    require(longest <= run.sampler.context, f"an `other_prompt` makes {longest:,} tokens, over the model's context")
+    values: dict[int, Tensor] = {}  # by the identity of each sample, since packing changes their order
+    by_prompt = groupby(sorted(samples, key=lambda s: s.prompt.tolist()), lambda s: s.prompt.tolist())
+    groups = [part for _, group in by_prompt for part in split_group(list(group), batch.layout.width)]
+    for other in pack(groups, batch.layout):
+        values.update(zip(map(id, chain(*other.contents)), unpack(read(other), other)))
+    return repack([values[id(sample)] for sample in samples], batch)
+
+
+def with_other_prompt(sample: Sample) -> Sample:
+    prompt, start = sample.prompt if sample.other_prompt is None else sample.other_prompt, len(sample.prompt)
+    return Sample(np.r_[prompt, sample.ids[start:]], np.r_[[IGNORE] * len(prompt), sample.labels[start:]])
 
 
 def moments(updates: Updates, name: str) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Talk to a model, or score it on data: python -m nanorl.generate --model runs/NAME --prompt "Hello"."""
 
 import re
+import shlex
 import sys
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,8 @@ from tokenizers.decoders import DecodeStream
 
 from nanorl.config import Config
 from nanorl.envs.episodes import World, can_reset
-from nanorl.envs.rewards import load_rewards
+from nanorl.envs.graders import is_number
+from nanorl.envs.rewards import BUILT_IN, CHECKERS, load_rewards
 from nanorl.errors import blame, require
 from nanorl.io.files import load_function
 from nanorl.io.privacy import is_private
@@ -23,10 +25,11 @@ from nanorl.run import Run
 from nanorl.runtime.defaults import reply_room, sampler_for
 from nanorl.runtime.evaluate import answer_questions
 from nanorl.runtime.flags import check_values, given_flags
-from nanorl.runtime.inputs import empty_rows, open_questions, with_chat_flags
+from nanorl.runtime.inputs import empty_rows, open_questions, with_chat_flags, with_usable_answers
 from nanorl.runtime.report import append, summary
 from nanorl.runtime.setup import choose_compute
 from nanorl.text.chat import chat_ids
+from nanorl.text.dataset import Dataset
 from nanorl.text.tokenizer import Tokenizer
 from nanorl.train import ALGORITHMS
 from nanorl.weights.checkpoints import last_saved
@@ -43,8 +46,9 @@ class Flags(Config):
     prompt: str | None = None
     data: tuple[str, ...] = ()
     """Files of prompts, each of which is answered once. An --env with reset(seed) makes 100 problems without them."""
-    reward: tuple[str, ...] = ("number",)
-    """What scores those answers, as in training. With --env, by default nothing else does."""
+    reward: tuple[str, ...] = ()
+    """What scores those answers, as in training. By default a run's own `number` or `math`, or `number` if the rows'
+    answers are numbers. A run's own code is never run unless you name it."""
     temperature: float = 0.0
     """0 is greedy. With --eval-samples, it is that of the samples, and by default training's."""
     decode_rows: int = 64
@@ -58,13 +62,25 @@ class Flags(Config):
 
 
 AS_IN_TRAINING = "system top_k top_p seed columns chat_template template_args special_tokens".split()
-AS_IN_TRAINING += "eval_samples env max_turns reward_workers reward_clip model_impl base".split()
+AS_IN_TRAINING += "eval_samples env max_turns reward_workers reward_clip reward_weights model_impl base".split()
 
 
 def trained_with(model: str) -> dict:
-    """The chat flags of the run that `model` is, or is a part of."""
-    settings = last_saved(re.sub(r"/(model|best|adapter|checkpoints/step-\d+)/*$", "", model)).get("settings", {})
-    return {name: settings[name] for name in ("system", "template_args", "special_tokens") if settings.get(name)}
+    """The settings of the run that `model` is, or is a part of."""
+    return last_saved(re.sub(r"(/(model|best|adapter|checkpoints/step-\d+))+/*$", "", model)).get("settings", {})
+
+
+def usual_graders(trained: dict, questions: Dataset) -> tuple[str, ...]:
+    """The built-in graders that suit the model and the rows. If there are none, it says what to give."""
+    rewards = [spec for spec in trained.get("reward", []) if spec not in BUILT_IN.keys() - {"number"}]
+    if graders := tuple(spec for spec in rewards if spec in CHECKERS):
+        return graders
+    own = ["--reward", *rewards] * bool(rewards) + ["--env", trained.get("env")] * bool(trained.get("env"))
+    if not own and 2 * sum(is_number(row.get("answer")) for _, row in questions) > len(questions):
+        return ("number",)
+    cause = f"The model was trained with {shlex.join(own)}" if own else 'The rows\' "answer" is not plainly a number'
+    say(f"{cause}. Until you give --reward or --env, its answers are not graded.")
+    return ()
 
 
 def stream_reply(model: Model, tokenizer: Tokenizer, run: Run, messages: list[dict]) -> str:
@@ -84,7 +100,8 @@ def stream_reply(model: Model, tokenizer: Tokenizer, run: Run, messages: list[di
 
 def main(args: list[str]) -> None:
     given = given_flags(Flags, args, inherited=AS_IN_TRAINING)
-    defaults: dict = trained_with(given.get("model", Flags.model)) | ({"reward": ()} if given.get("env") else {})
+    trained = trained_with(given.get("model", Flags.model))
+    defaults = {name: trained[name] for name in ("system", "template_args", "special_tokens") if trained.get(name)}
     defaults |= {"temperature": Config.temperature} if given.get("eval_samples") else {}
     check_values(cfg := Flags(**defaults | given, compile="off"))
     env = load_function(cfg.env) if cfg.env else None
@@ -104,8 +121,12 @@ def main(args: list[str]) -> None:
     sampler = sampler_for(cfg, source, tokenizer.size)
     run = Run(cfg=cfg, algo=ALGORITHMS["sft"], arch=model.arch, sampler=sampler, steps=0, compute=compute)
     if data:
-        rewards, questions = load_rewards(cfg, compute, {}, {}, {}), open_questions(data, tokenizer, cfg, env)
-        world = World(tokenizer, rewards, env)
+        questions = open_questions(data, tokenizer, cfg, env)
+        if not env and "reward" not in given:
+            run = replace(run, cfg=(cfg := replace(cfg, reward=usual_graders(trained, questions))))
+            questions = with_usable_answers(questions, cfg)
+        require(env or cfg.reward or not cfg.eval_samples, "--eval-samples needs --reward or --env")
+        world = World(tokenizer, load_rewards(cfg, compute, {}, {}, {}), env)
         metrics, records, _ = answer_questions(run, world, model.params, questions, greedy=cfg.eval_samples > 0)
         say(f"{len(questions)} prompts:  {summary(metrics, sorted(metrics))}")
         return append(Path(cfg.out), 0, records, any(map(is_private, cfg.data))) if cfg.out else None

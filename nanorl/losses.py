@@ -85,12 +85,18 @@ def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float = 0.2) 
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
 
 
-def kd_loss(teacher_logits: Tensor, student_logits: Tensor, temperature: float = 1.5) -> Tensor:
+def kl_divergence(logp: Tensor, other: Tensor) -> Tensor:
+    """KL(p ‖ other) = Σ p·(log p - log other), in which 0·log 0 = 0. [..., V], [..., V] -> [...]."""
+    return (logp.exp() * (logp - other).masked_fill(logp.isneginf(), 0)).sum(-1)
+
+
+def kd_loss(teacher_logits: Tensor, student_logits: Tensor, temperature: float = 1.5, reverse: float = 0.0) -> Tensor:
     """T²·KL(teacher ‖ student), both at temperature T; no gradient to the teacher. [..., V], [..., V] -> [...].
 
-    Hinton et al. 2015, "Distilling the Knowledge in a Neural Network", arXiv:1503.02531.
+    Hinton et al. 2015, "Distilling the Knowledge in a Neural Network", arXiv:1503.02531. The share `reverse` of it is
+    KL(student ‖ teacher) instead: Gu et al. 2023, "MiniLLM", arXiv:2306.08543.
     """
     teacher = (teacher_logits.detach().float() / temperature).log_softmax(-1)
     student = (student_logits.float() / temperature).log_softmax(-1)
-    gaps = (teacher - student).masked_fill(teacher.isneginf(), 0)  # 0·log 0 = 0
-    return temperature**2 * (teacher.exp() * gaps).sum(-1)
+    parts = [(1 - reverse, teacher, student), (reverse, student, teacher)]
+    return temperature**2 * torch.stack([share * kl_divergence(p, q) for share, p, q in parts if share]).sum(0)

@@ -31,6 +31,7 @@ class Sample:
     ids: np.ndarray  # [T]
     labels: np.ndarray  # [T], not shifted: IGNORE, or the id to predict here. The first is always IGNORE
     extra: dict[str, Any] = field(default_factory=dict)  # each is one number, or has one for every trained token
+    other_prompt: list[int] | None = None  # ids that a teacher reads in place of `prompt`
 
     @property
     def prompt(self) -> np.ndarray:
@@ -76,6 +77,7 @@ class Batch:
     layout: Layout
     contents: list[Group]  # the groups themselves
     on_host: np.ndarray  # [3,T] positions, segments and parents. Reading them from a GPU would make the host wait
+    common: dict[str, Tensor] = field(default_factory=dict)  # what else the loss needs, with no axis N
     backward: bool = True  # false where the gradient is expected to be 0
 
 
@@ -188,7 +190,7 @@ def divided(batch: Batch, tokens: float) -> list[Batch]:
         part = _collate(dict(half), batch.layout)
         places = (start + torch.arange(len(part.targets), device=part.ids.device)) % len(batch.targets)
         extra = {name: unpadded(x[places], part).to(x.dtype) if x.ndim else x for name, x in batch.extra.items()}
-        parts += divided(replace(part, extra=extra, backward=batch.backward), tokens)
+        parts += divided(replace(part, extra=extra, common=batch.common, backward=batch.backward), tokens)
         start += sum(part.lengths)
     return parts
 
@@ -275,7 +277,7 @@ def unpack(values: Tensor, batch: Batch) -> Tensor:
     return pad_sequence(list(values[: sum(batch.lengths)].split(batch.lengths)), batch_first=True)
 
 
-def repack(rows: Tensor, batch: Batch) -> Tensor:
-    """The inverse of `unpack`. [S,L] -> [N]"""
+def repack(rows: Tensor | list[Tensor], batch: Batch) -> Tensor:
+    """The inverse of `unpack`. [S,L, ...] -> [N, ...]"""
     values = torch.cat([row[:length] for row, length in zip(rows, batch.lengths, strict=True)])
-    return F.pad(values, (0, len(batch.targets) - len(values)))
+    return torch.cat([values, values.new_zeros(len(batch.targets) - len(values), *values.shape[1:])])

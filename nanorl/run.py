@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
+from typing import Any
 
 from numpy.random import RandomState
 from torch import Tensor
@@ -112,6 +113,8 @@ class Run:
     steps: int
     data: Sequence[tuple[Group, dict]] = ()  # each example's samples and its row
     compute: Compute = field(default_factory=Compute)
+    tokenizer: Any = None  # the policy's, for forks. The core never uses it
+    reward_weights: dict[str, float] = field(default_factory=dict)  # by the names that a record's "rewards" has
     # Frozen weights, for the algorithms that use them.
     reference: Model | None = None  # the starting policy
     teacher: Model | None = None

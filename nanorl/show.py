@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tyro
 
-from nanorl.envs.episodes import opening_length
+from nanorl.envs.episodes import named_values, opening_length
 from nanorl.errors import blame, require
 from nanorl.io.terminal import run_main, say
 from nanorl.runtime.flags import given_flags
@@ -52,13 +52,14 @@ def show_group(records: list[dict]) -> None:
         start = opening_length(chat, record.get("turns", 1))
         if chat[:start] != shown:
             show_messages(shown := chat[:start])
-        numbers = {"reward": record["reward"]} if record["rewards"] else {}
-        numbers |= {f"reward/{name}": value for name, value in record["rewards"].items()}
-        numbers |= {f"env/{name}": value for name, value in record.get("env", {}).items()}
-        notes = [summary(numbers, list(numbers)) or "no reward", record.get("left_out")]
+        values = {"reward": record["reward"]} | named_values(record)
+        texts = {name: values.pop(name) for name in list(values) if isinstance(values[name], str | None)}
+        verdict = {True: "right", False: "wrong"}.get(record.get("correct", ""))
+        notes = [summary(values, list(values)) or "no reward", verdict, record.get("left_out")]
         notes += ["cut off" * (record.get("finished") is False), "sampled for pass@k" * ("for_pass_at_k" in record)]
         say(f"\nEpisode {number}:  {'  '.join(filter(None, notes))}")
-        show_messages(chat[start:])
+        texts["feedback"] = record.get("feedback")
+        show_messages(chat[start:] + [{"role": name, "content": text} for name, text in texts.items() if text])
 
 
 def main(args: list[str]) -> None:

@@ -17,7 +17,6 @@ from torch import Tensor
 from nanorl.compute import T, with_fallback
 from nanorl.distributed import gather, rank, world_size
 from nanorl.errors import blame, is_out_of_memory, require
-from nanorl.model import Model
 from nanorl.optim import State
 from nanorl.packing import Batch, Group, Updates, distinct, divided, packed_length
 from nanorl.run import Example, Run
@@ -148,11 +147,6 @@ def with_retries(work: Callable[[Run, list[Batch]], T], run: Run, state: State, 
                 raise
         smaller = replace(compute, layout=replace(compute.layout, tokens=len(largest.ids) // 2))
         state.leaner = smaller if len(largest.groups) > 1 else replace(compute, recompute=True)
-
-
-def teacher(run: Run) -> Model:
-    assert run.teacher is not None, "the algorithm needs teacher=True"
-    return run.teacher
 
 
 def weighted_sum(term: Tensor, weights: Tensor) -> Tensor:

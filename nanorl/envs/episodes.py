@@ -1,20 +1,19 @@
 """The text side of episodes: the user's environments answer the model's turns, and the rewards score them.
 
 `make(row)` gives an object with `step(reply) -> (next messages, reward, done)`, and optionally `close()`.
-`step` may add a dict of numbers to log. Where the row has no prompt, `reset(seed)` gives the opening messages.
+`step` may add a dict of things to log. Where the row has no prompt, `reset(seed)` gives the opening messages.
 `make.tool_schemas`, if it has them, are the tools of each row that has none.
 """
 
 import copy
 import json
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from statistics import fmean
 from threading import Thread
 from typing import Any, NamedTuple
@@ -26,13 +25,14 @@ from torch import Tensor
 from nanorl.config import Config
 from nanorl.distributed import gather
 from nanorl.envs.calls import Call, CallInfo, call_all, try_all, without_errors
-from nanorl.envs.rewards import Reward, as_score, score
+from nanorl.envs.rewards import Reward, Score, as_details, as_score, score
 from nanorl.errors import UserError, blame, require
 from nanorl.io.processes import failing_together, together
 from nanorl.io.terminal import GRACE, say
 from nanorl.losses import IGNORE
 from nanorl.run import Episode, Episodes, Example, Respond, Run, Turns
-from nanorl.text.chat import observation_ids, opening_ids
+from nanorl.text.chat import observation_ids, prompt_ids
+from nanorl.text.replies import reply_reader
 from nanorl.text.rows import MAX_ROW, as_message, has_prompt, prompt_of
 from nanorl.text.tokenizer import Tokenizer, decode
 
@@ -49,6 +49,8 @@ class World:
 
 
 def connected(run: Run, world: World) -> Run:
+    weights = dict(zip(world.rewards, run.cfg.reward_weights or repeat(1.0)))
+    run = replace(run, tokenizer=world.tokenizer, reward_weights={"env": 1.0} | weights if world.env else weights)
     return replace(run, environment=partial(environment, world), score=partial(score_episodes, world))
 
 
@@ -67,8 +69,8 @@ def timed(world: World, part: str) -> Iterator[None]:
 @dataclass(frozen=True, kw_only=True)
 class TextEpisode(Episode):
     messages: list[dict] = field(default_factory=list)  # all that follows the prompt
-    reward: float | None = None  # the sum of the environment's rewards
-    in_reasoning: bool = False  # whether the last turn began inside a <think> that the template opened
+    score: Score = field(default_factory=dict)  # the environment's: the sum of its rewards, its last verdict and texts
+    before_reply: str = ""  # the end of the text that the last turn follows, which may open its reasoning
     out_of_turns: bool = False  # whether the limit that cut it off was --max-turns
     numbers: dict[str, float] = field(default_factory=dict)  # the sums of those that the environment logs
     row: dict = field(default_factory=dict)  # if `reset` opened it, its row with that "prompt"
@@ -76,7 +78,7 @@ class TextEpisode(Episode):
 
 class Outcome(NamedTuple):
     messages: list[dict]  # the observation
-    reward: float | None
+    score: Score
     done: bool
     numbers: dict[str, float]  # to log
 
@@ -132,7 +134,7 @@ def opened_with(messages: Any, row: dict, tools: list | None, tokenizer: Tokeniz
     row = row | {"prompt": [as_message(message) for message in json.loads(json.dumps(messages))]}
     require(row["prompt"][-1]["role"] != "assistant", "reset's last message is the assistant's, whose turn comes next")
     require(not is_far_too_long(row["prompt"], cfg), "reset's messages are far over --max-len")
-    ids = opening_ids(tokenizer, row | {"tools": row.get("tools") or tools})
+    ids = prompt_ids(tokenizer, row | {"tools": row.get("tools") or tools}, prompt_of(row))
     require(len(ids) <= cfg.max_len, f"reset's messages have {len(ids):,} tokens, which is over --max-len")
     return TextEpisode(ids, [IGNORE] * len(ids), row=row)
 
@@ -159,15 +161,15 @@ def with_text(played: Episode, tokenizer: Tokenizer) -> TextEpisode:
     """The episode, with its last turn added to its messages."""
     episode, start = TextEpisode(**vars(played)), len(played.labels) - played.labels[::-1].index(IGNORE)
     reply = {"role": "assistant", "content": decode(tokenizer, played.ids[start : None if played.cut_off else -1])}
-    opened = decode(tokenizer, played.ids[:start][-16:]).rstrip().endswith("<think>")
-    return episode if played.left_out else replace(episode, messages=[*episode.messages, reply], in_reasoning=opened)
+    before = decode(tokenizer, played.ids[:start][-32:])
+    return episode if played.left_out else replace(episode, messages=[*episode.messages, reply], before_reply=before)
 
 
 def with_outcome(episode: TextEpisode, outcome: Outcome, row: dict, tokenizer: Tokenizer, cfg: Config) -> TextEpisode:
     """Add the reward and the numbers, and the observation if another turn will follow it."""
     sums = {name: episode.numbers.get(name, 0.0) + number for name, number in outcome.numbers.items()}
-    reward = episode.reward if outcome.reward is None else (episode.reward or 0.0) + outcome.reward
-    episode = replace(episode, reward=reward, numbers=episode.numbers | sums)
+    total = {"reward": episode.score.get("reward", 0.0) + outcome.score["reward"]} if "reward" in outcome.score else {}
+    episode = replace(episode, score=episode.score | outcome.score | total, numbers=episode.numbers | sums)
     if outcome.done or episode.cut_off:
         return episode
     seen = None if is_far_too_long(outcome.messages, cfg) else observation_ids(tokenizer, row, outcome.messages)
@@ -206,16 +208,18 @@ def take_turns(turns: list[tuple[Any, str, dict]], workers: int | None) -> list[
 
 
 def as_outcome(result: Any, about: object) -> Outcome:
-    with blame(about, TypeError, ValueError):
+    with blame(about, Exception):
         shaped = isinstance(result, tuple | list) and len(result) in (3, 4) and isinstance(result[0], tuple | list)
         require(shaped and result[2] in (0, 1), f"step returned {result!r:.200}, not (list of messages, reward, done)")
-        messages, reward = json.loads(json.dumps(result[0])), as_score(result[1])  # plain data, as a row is
-        require(math.isfinite(reward or 0), f"step returned the reward {reward}")
-        with blame("the fourth value from step must be a dict of finite numbers", TypeError, ValueError):
-            require(isinstance(given := result[3] if len(result) == 4 else {}, dict), f"it is {given!r:.200}")
-            numbers = {str(name): number for name, value in given.items() if (number := as_score(value)) is not None}
-            require(all(map(math.isfinite, numbers.values())), f"it is {given!r:.200}")
-        return Outcome([as_message(message) for message in messages], reward, bool(result[2]), numbers)
+        more = result[3] if len(result) == 4 else {}
+        require(isinstance(more, dict), f"the fourth value from step must be a dict, not {more!r:.200}")
+        score, more = as_score(result[1]), as_details(more)
+        details = {name: score.pop(name) for name in list(score) if name not in ("reward", "correct")} | more
+        numbers = {name: float(value) for name, value in details.items() if not isinstance(value, str)}
+        score |= {name: text for name, text in details.items() if name not in {*numbers, "reward", "correct"}}
+        score |= {"correct": more["correct"]} if isinstance(more.get("correct"), bool) else {}
+        messages = json.loads(json.dumps(result[0]))  # plain data, as a row is
+        return Outcome([as_message(message) for message in messages], score, bool(result[2]), numbers)
 
 
 def tools_on_offer(make: Callable | None) -> list | None:
@@ -225,12 +229,13 @@ def tools_on_offer(make: Callable | None) -> list | None:
 # ── Scoring: a record of each episode, as samples.jsonl has it, and the metrics of many ──
 
 Records = list[list[dict]]  # a group for each prompt
+USUAL = ("reward", "correct", "feedback")  # a Score's other keys are its details
 
 
 def score_episodes(world: World, run: Run, examples: list[Example], episodes: Episodes) -> tuple[Tensor, dict]:
     """The rewards [P,G], with NaN for no score, and the metrics of all ranks."""
     with timed(world, "score"):
-        records, everyone = grade(world, examples, episodes)
+        records, everyone = grade(world, run, examples, episodes)
     rewards = np.array([[record["reward"] for record in group] for group in records], np.float32)
     metrics = summarise(everyone) | {"samples": (samples := list(chain(*everyone)))}
     if run.cfg.group_size > 1 and run.algo.rewards:
@@ -242,16 +247,16 @@ def score_episodes(world: World, run: Run, examples: list[Example], episodes: Ep
     return torch.from_numpy(rewards).view(-1, run.cfg.group_size), metrics
 
 
-def grade(world: World, examples: list[Example], episodes: Episodes) -> tuple[Records, Records]:
+def grade(world: World, run: Run, examples: list[Example], episodes: Episodes) -> tuple[Records, Records]:
     """The records of this rank's episodes, with their rewards, and those of all ranks."""
-    records = together(partial(reward_records, world, examples, episodes))
+    records = together(partial(reward_records, world, run, examples, episodes))
     return records, sorted(chain(*gather(records)), key=lambda group: group[0]["group"])
 
 
-def reward_records(world: World, examples: list[Example], episodes: list) -> Records:
-    """Rewards get the last reply and the row, which says if that was "cut_off". With --env it has the "episode"."""
+def reward_records(world: World, run: Run, examples: list[Example], episodes: list) -> Records:
+    """Rewards get the last reply and the row, to which "cut_off", "final_reply" and with --env "episode" are added."""
     records: Records = [[] for _ in examples]
-    scored, rows = [], []
+    scored, rows, words_of = [], [], reply_reader(world.tokenizer)
     for example, group, its_records in zip(examples, episodes, records, strict=True):
         for episode in group:
             row, prompt = example.row, example.samples[0].ids.tolist()
@@ -267,12 +272,27 @@ def reward_records(world: World, examples: list[Example], episodes: list) -> Rec
             record |= dict(finished=not episode.cut_off, truncated=episode.cut_off and not episode.out_of_turns)
             record |= (dict(turns=episode.turns, env=episode.numbers) if world.env else {}) | chat
             scored.append((record, episode))
-            rows.append(row | chat | {"cut_off": episode.ids[-1] not in world.tokenizer.stops})
-    parts = score(world.rewards, [record["reply"] for record, _ in scored], rows, [e.in_reasoning for _, e in scored])
-    for (record, episode), part in zip(scored, parts):
-        record["rewards"] = part if episode.reward is None else {"env": episode.reward} | part
-        record["reward"] = sum(record["rewards"].values()) if record["rewards"] else None
+            final = words_of(episode.before_reply, record["reply"])
+            rows.append(row | chat | {"cut_off": episode.ids[-1] not in world.tokenizer.stops, "final_reply": final})
+    for (record, episode), scores in zip(scored, score(world.rewards, [record["reply"] for record, _ in scored], rows)):
+        record |= combined(({"env": episode.score} if world.env else {}) | scores, run.reward_weights)
     return records
+
+
+def combined(scores: dict[str, Score], weights: dict[str, float]) -> dict:
+    """A record's part about its scores. It is correct if all the rewards that have a verdict say so."""
+
+    def each(key: str) -> dict:
+        return {name: score[key] for name, score in scores.items() if key in score}
+
+    trained = [weights[name] * value for name, value in each("reward").items() if weights[name]]
+    record: dict = {"reward": sum(trained) if trained else None, "rewards": each("reward")}
+    if verdicts := each("correct"):
+        record["correct"] = all(verdicts.values())
+    if texts := [text for text in each("feedback").values() if text]:
+        record["feedback"] = "\n".join(texts)
+    details = {f"{n}/{key}": value for n, score in scores.items() for key, value in score.items() if key not in USUAL}
+    return record | ({"details": details} if details else {})
 
 
 def opening_length(chat: list[dict], turns: int) -> int:
@@ -280,15 +300,21 @@ def opening_length(chat: list[dict], turns: int) -> int:
     return [i for i, message in enumerate(chat) if message["role"] == "assistant"][-turns]
 
 
+def named_values(record: dict) -> dict:
+    """What the rewards and the environment said of an episode, under the names of the metrics."""
+    parts = {"reward": record["rewards"] | record.get("details", {}), "env": record.get("env", {})}
+    return {f"{kind}/{name}": value for kind, values in parts.items() for name, value in values.items()}
+
+
 def summarise(groups: Records) -> dict:
     """Means over episodes, with reward first."""
     records = [record for record in chain(*groups) if "left_out" not in record]
-    columns = {"reward": [record["reward"] for record in records if record["rewards"]]}
-    for record in records:
-        for name, value in record["rewards"].items():
-            columns.setdefault(f"reward/{name}", []).append(value)
-        for name, value in record.get("env", {}).items():
-            columns.setdefault(f"env/{name}", []).append(value)
+    columns = {"reward": [record["reward"] for record in records if record["reward"] is not None]}
+    for name, value in (item for record in records for item in named_values(record).items()):
+        if not isinstance(value, str):
+            columns.setdefault(name, []).append(value)
+    if any("correct" in record for record in records):
+        columns["accuracy"] = [record.get("correct", False) for record in records]
     columns |= {"reply_length": [r["length"] for r in records], "cut_off": [not r["finished"] for r in records]}
     columns |= {name: [record[name] for record in records if name in record] for name in ("truncated", "turns")}
     return {name: fmean(column) for name, column in columns.items() if column}

@@ -14,6 +14,7 @@ from nanorl.envs import math_worker
 from nanorl.envs.math_worker import same_number
 from nanorl.errors import UserError, require
 from nanorl.io.terminal import import_extra, say
+from nanorl.text.replies import without_reasoning
 from nanorl.text.rows import as_text
 
 # ── Numbers as people write them. What is not plainly one number is not read as one ──
@@ -33,7 +34,7 @@ TO_PLAIN = [
     (r"\\?[$%]|[€£¥₹°]|\^(?:\\circ|\{\\circ})", ""),  # money, per cent and degrees
     (r"\\[][()!]|\\(?:left|right|displaystyle)\b|(?<!\d)\*\*|\*\*(?!\d)", ""),  # markup
     (r"\\[,;: ]|[~\t\xa0]|\\(?:approx|q?quad|[rR]ightarrow|implies|end\{[^}]*})", " "),  # what only separates
-    (r"[−–]", "-"),
+    (r"[−–－]", "-"),
     (r"(?<=\d) *(?:\\times|\\cdot|[×x*·]) *10(?:\^|\*\*)(?:[{(] *([-+]?\d+) *[})]|([-+]?\d+))", r"e\1\2"),  # 3×10^5
     (r"\b([ckm]?m|in|ft|yd|mi|units?|inches|feet|meters?) *(?:\^[23]|\^\{[23]}|[²³])", r"\1"),  # areas and volumes
     (r"\\[dt]?frac *(?:(\d)|\{ *(-?[\d.,]+) *}) *(?:(\d)|\{ *([\d.,]+) *})", r"\1\2/\3\4"),  # \frac12, \frac{1}{2}
@@ -54,13 +55,15 @@ AFTER = [
     r"[a-fi-ln-rt-zA-KM-Z]\b",  # 2x, but not the units in 2m or 2kg
     r"[²³_(]|\)?\^| ?[√π∞]| ?\\[a-zA-Z]",  # 2^n, 2\pi
     rf" ?{OPERATOR} ?(?:[(√π\\]|(?![aI] )[a-zA-Z]\b(?!>))",  # 2 + x, but not "2 - a lot" or 2</b>
-    r" ?(?:pi|sqrt|squared|cubed|dozen|hundred|thousand|[mb]illion|trillion|and a half)\b",
+    r" ?(?:pi|sqrt|squared|cubed|dozen|hundred|thousand|[mb]illion|trillion|and a half)\b| ?[十百千万萬亿億천만억]",
 ]
-UNIT = r"(?: ?(?:/ ?)?(?!or\b|and\b)(?:[a-z]{2,}|[mgshL])\b)*"  # miles per hour, km/h
+CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+UNIT = rf"(?: ?(?:/ ?)?(?!or\b|and\b)(?:[a-z]{{2,}}|[mgshL])\b)*(?: ?[{CJK}]{{1,4}})?"  # km/h, 个
 
 
 def without_formatting(text: str) -> str:
     text = re.sub("[¼-¾⅐-⅞]", lambda part: " " + unicodedata.normalize("NFKC", part[0]).replace("⁄", "/"), text)
+    text = re.sub("[０-９．／％]", lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
     text = re.sub("(?<=10)[⁻⁺]?[⁰¹²³⁴-⁹]+", lambda power: "^" + unicodedata.normalize("NFKC", power[0]), text)
     for pattern, plain in TO_PLAIN:
         text = re.sub(pattern, plain, text)
@@ -100,17 +103,13 @@ def is_ambiguous(text: str) -> bool:
 # ── The final answer ──
 
 BOX = r"\\(?:boxed|fbox) ?\{"
-MARK = re.compile(rf"(?P<box>{BOX})|(?P<tag><answer>)|(?P<heading>####+)|\banswer\**(?P<said> is\b:?|:)", re.I)
+SAID = r"\banswer\**(?: is\b:?|(?P<label>:))|(?:答案|答え|답)\**(?:[是为為は은][:：]?|[:：])|答[:：]"
+MARK = re.compile(rf"(?P<box>{BOX})|(?P<tag><answer>)|(?P<heading>####+)|(?P<said>{SAID})", re.I)
 BETWEEN_BOXES = r"[\s$]*(,|,? ?(\\text\{)? ?(and|or) ?}?)[\s$]*"
 LATEX = re.compile(r"(?s)(?<![\\\d])(?:\$\$([^$]+)\$\$|\$([^$]+)\$|\\\[(.+?)\\]|\\\((.+?)\\\))")
 WORD = r"(?i)(?<![\\\w])(?!(and|sin|cos|tan|log|exp|sqrt)\b)([^\W\d_]{3,}|(so|it|is|we|of) )"
-CLAUSE_END = r"\n|[.!] |[,;] (?=[a-z]{2,} )| because | since "
-RETRACTION = r"(?i)\b(wait|wrong|actually|rather|mistake|incorrect)\b"
-
-
-def without_reasoning(text: str) -> str:
-    """`text` without its <think> blocks. One may be unfinished, or have been opened by the prompt."""
-    return re.sub(r"(?s)<think>.*?(</think>|\Z)", "\n", text).rpartition("</think>")[2]
+CLAUSE_END = r"\n|[.!] |[,;] (?=[a-z]{2,} )| because | since |[，。；！（]"
+RETRACTION = r"(?i)\b(wait|wrong|actually|rather|mistake|incorrect)\b|等等|不对|错了"
 
 
 def has_words(text: str) -> bool:
@@ -158,7 +157,7 @@ def final_answer(text: str, whole: bool = False) -> str:
         if mark["tag"]:
             inside, closed, _ = rest.partition("</answer>")
             return last_result(inside, True) if closed else ""
-        answer, *more = re.split(CLAUSE_END if "is" in (mark["said"] or "") else r"\n", rest, maxsplit=1)
+        answer, *more = re.split(CLAUSE_END if mark["said"] and not mark["label"] else r"\n", rest, maxsplit=1)
         if mark["said"] and re.search(RETRACTION, rest):
             continue
         if only_number(without_formatting(answer)) is not None or LATEX.fullmatch(answer.strip(" .")):
@@ -179,25 +178,38 @@ def final_number(text: str) -> Fraction | None:
     return number_in(final_answer(text))
 
 
+def is_number(answer: object) -> bool:
+    """Whether a row's "answer" is a number or marks one as its result, where other text may merely end in one."""
+    return number_in(final_answer(text) if MARK.search(text := str(answer)) else text.replace("=", " ")) is not None
+
+
 # ── Comparing it with the row's "answer" ──
 
 
-def task_reward(completion: str, row: dict) -> float:
-    """1 if the reply names the right word and no other word of the list, else 0."""
+def reply_of(completion: str, row: dict) -> str:
+    """All that a grader reads. In a run, the row has the reply without its reasoning and tool calls."""
+    return row.get("final_reply", without_reasoning(completion))
+
+
+def task_reward(completion: str, row: dict) -> bool:
+    """Whether the reply names the right word and no other word of the list."""
     require({"words", "answer"} <= row.keys(), 'the built-in task\'s rows have "words" and "answer"; this one does not')
-    return float(set(re.findall(r"\w+", without_reasoning(completion).lower())) & set(row["words"]) == {row["answer"]})
+    return set(re.findall(r"\w+", reply_of(completion, row).lower())) & set(row["words"]) == {row["answer"]}
 
 
 def answer_of(row: dict) -> str:
     return as_text(row.get("answer"), '"answer"')
 
 
-def number_reward(completion: str, row: dict) -> float:
-    """1 if the reply's final answer is the number that the row's "answer" gives. One that was cut off has none."""
-    right, given = number_in(final_answer(answer := answer_of(row), whole=True)), final_number(completion)
+def number_reward(completion: str, row: dict) -> bool:
+    """Whether the reply's final answer is the number that the row's "answer" gives. One that was cut off has none."""
+    right, given = (
+        number_in(final_answer(answer := answer_of(row), whole=True)),
+        final_number(reply_of(completion, row)),
+    )
     if right is None or is_ambiguous(answer):
         raise UserError(f'"answer" has no number that is plainly its one result: {answer[-60:]!r}. Try --reward math')
-    return float(given is not None and same_number(given, right) and not row.get("cut_off"))
+    return given is not None and same_number(given, right) and not row.get("cut_off")
 
 
 def plain_number(answer: str) -> Fraction | None:
@@ -250,16 +262,16 @@ def compare_plainly(right: str, given: str) -> bool | None:
     return same_number(a, b) or (None if "%" in right + given else False)
 
 
-def math_rewards(completions: list[str], rows: list[dict]) -> list[float | None]:
-    """1 for each reply whose final answer is mathematically equivalent to its row's "answer", else 0."""
-    answers = ["" if row.get("cut_off") else final_answer(text) for text, row in zip(completions, rows)]
+def math_rewards(completions: list[str], rows: list[dict]) -> list[bool]:
+    """Whether each reply's final answer is mathematically equivalent to its row's "answer"."""
+    answers = ["" if row.get("cut_off") else final_answer(reply_of(text, row)) for text, row in zip(completions, rows)]
     pairs = list(zip(map(right_answer, rows), answers))
     verdicts = {pair: compare_plainly(*pair) for pair in pairs}
     hard = [pair for pair, verdict in verdicts.items() if verdict is None]
     verdicts |= zip(hard, equivalent([(as_box(right), as_box(given)) for right, given in hard]))
     if slow := sum(verdicts[pair] is None for pair in pairs):
         say(f"warning: math-verify gave up on {slow} of the replies, after {math_worker.SECONDS} s each. They score 0.")
-    return [float(bool(verdicts[pair])) for pair in pairs]
+    return [bool(verdicts[pair]) for pair in pairs]
 
 
 def unusable(checker: str, rows: Iterable[dict]) -> Iterator[tuple[int, str]]:

@@ -1,4 +1,4 @@
-"""Rewards. Each is `fn(completion, row) -> float | None`, or a reward model, and they add up."""
+"""Rewards. Each is `fn(completion, row)` or a reward model, and whatever it returns becomes a Score."""
 
 import copy
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from nanorl.compute import Compute
 from nanorl.config import Config, Rollouts
 from nanorl.envs.calls import Call, CallInfo, call_all
-from nanorl.envs.graders import math_rewards, number_reward, task_reward
+from nanorl.envs.graders import CJK, math_rewards, number_reward, task_reward
 from nanorl.errors import blame, require
 from nanorl.forward import forward, scores
 from nanorl.io.files import load_function
@@ -26,8 +26,8 @@ from nanorl.text.rows import LEFT_OUT, collecting_remarks, prompt_of, tools_of
 from nanorl.weights.configs import is_classifier
 from nanorl.weights.hf import ModelSpec, Origins, fingerprint, frozen, open_model, read_weights
 
-Reward = Callable[[list[str], list[dict]], list[float | None]]  # the same over many completions and their rows
-CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+Reward = Callable[[list[str], list[dict]], list]  # a result for each of many completions and their rows
+Score = dict[str, Any]  # a reply's "reward", whether it is "correct", and other numbers and texts. Any may be absent
 
 
 def style_parts(completion: str) -> dict[str, float]:
@@ -47,21 +47,38 @@ def style_reward(completion: str, row: dict) -> float:
 
 
 BUILT_IN = {"task": task_reward, "number": number_reward, "style": style_reward}
-CHECKERS = ("task", "number", "math")  # these say right or wrong, so their mean is an accuracy
+CHECKERS = ("task", "number", "math")  # the built-in graders
 
 
-def as_score(value: Any) -> float | None:
-    require(value is None or hasattr(value, "__float__"), f"it returned {value!r}, not a number or None")
-    return None if value is None else float(value)
+def as_plain_value(value: Any, name: str) -> bool | float | str | None:
+    """A text, a truth value or a finite number, which may be NumPy's or torch's."""
+    value = value.item() if hasattr(value, "item") else value
+    if value is None or isinstance(value, bool | str):
+        return value
+    require(hasattr(value, "__float__") and math.isfinite(value), f"the {name} {value!r:.200} is not a finite number")
+    return float(value)
+
+
+def as_details(given: dict) -> Score:
+    return {str(key): as_plain_value(value, key) for key, value in given.items() if value is not None}
+
+
+def as_score(result: Any) -> Score:
+    """From what a reward returned: a number, None, True or False, or a dict that has one of those as its "reward"."""
+    with blame(f"it returned {result!r:.200}"):
+        require("reward" in (given := result if isinstance(result, dict) else {"reward": result}), 'add a "reward"')
+        reward = (score := as_details(given)).get("reward")
+        require(not isinstance(reward, str), "a text is not a number")
+        require(score.get("correct", 0) in (0, 1), '"correct" must be True or False')
+        require(isinstance(score.get("feedback", ""), str), '"feedback" must be a text')
+    if "correct" in score or isinstance(reward, bool):
+        score["correct"] = bool(score.get("correct", reward))
+    return score if reward is None else score | {"reward": float(reward)}
 
 
 def call_each(function: Callable, completions: list[str], rows: list[dict], workers: int | None = None) -> list:
     calls = [Call(CallInfo(row, text), function, (text, copy.deepcopy(row))) for text, row in zip(completions, rows)]
-    values = []
-    for call, value in zip(calls, call_all(calls, workers)):
-        with blame(call.about, Exception):
-            values.append(as_score(value))
-    return values
+    return call_all(calls, workers)
 
 
 def model_reward(source: ModelSpec, weights: Params, compute: Compute, cfg: Rollouts) -> Reward:
@@ -101,6 +118,7 @@ def load_rewards(cfg: Config, compute: Compute, functions: dict, origins: Origin
     Each reward model adds its fingerprint to `digests`.
     """
     rewards: dict[str, Reward] = {}
+    require(len(set(cfg.reward)) == len(cfg.reward), "--reward names the same reward twice")
     functions, taken = BUILT_IN | functions, {*BUILT_IN, *cfg.reward, cfg.env and "env"}
     for spec in cfg.reward:
         reward: Reward
@@ -113,30 +131,20 @@ def load_rewards(cfg: Config, compute: Compute, functions: dict, origins: Origin
             require(names_a_model(spec), f"--reward {spec} is not one of {others}")
             source = open_model(spec, origins, cfg.model_impl)
             require(is_classifier(source.config), f"--reward {spec} is not a classifier; --algo reward trains one")
-            weights = read_weights(source)
+            weights = {} if cfg.dry_run else read_weights(source)
             digests[f"--reward {spec}"] = fingerprint(source, weights)
-            reward = model_reward(source, weights, compute, cfg)
+            reward = model_reward(source, weights, compute, cfg) if weights else lambda *_: [None]
         name = Path(spec).name.rpartition(":")[2]
         rewards[spec if name in rewards or name in taken else name] = reward
-    require(len(rewards) == len(cfg.reward), "--reward names the same reward twice")
     return rewards
 
 
-def checkers(rewards: dict[str, Reward]) -> list[str]:
-    """The names of the rewards that say right or wrong. A user's own function that is named math is not one."""
-    return [name for name in CHECKERS if name in rewards and (name != "math" or rewards[name] is math_rewards)]
-
-
-def score(rewards: dict[str, Reward], completions: list[str], rows: list[dict], in_reasoning: list[bool]) -> list[dict]:
-    """For each completion, its score from each reward that gave one. Checkers see a <think> that the prompt opened."""
-    parts: list[dict[str, float]] = [{} for _ in completions]
-    opened = ["<think>" * inside + text for text, inside in zip(completions, in_reasoning)]
+def score(rewards: dict[str, Reward], completions: list[str], rows: list[dict]) -> list[dict[str, Score]]:
+    """For each completion, its Score from each reward."""
+    scores: list[dict[str, Score]] = [{} for _ in completions]
     for name, reward in rewards.items():
         with blame(f"the reward {name}"):
-            values = reward(opened if name in checkers(rewards) else completions, rows)
-            for part, value, completion, row in zip(parts, values, completions, rows):
-                if value is not None:
-                    with blame(CallInfo(row, completion)):
-                        require(math.isfinite(value), f"it returned {value}")
-                    part[name] = value
-    return parts
+            for its, result, completion, row in zip(scores, reward(completions, rows), completions, rows):
+                with blame(CallInfo(row, completion), Exception):
+                    its[name] = as_score(result)
+    return scores

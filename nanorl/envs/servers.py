@@ -182,8 +182,8 @@ def verify_server(run: Run, params: Params, updates: Updates) -> dict:
     """Compare the server's log-probs with the trainer's, and stop if its weights differ. Returns the metrics."""
     parts = []
     for batch in distinct(updates):
-        if (sampled := batch.extra.get("sampled")) is not None:
-            old = batch.extra.get("old")
+        sampled, old = batch.extra.get("sampled"), batch.extra.get("old")
+        if sampled is not None and old is not sampled:  # else it is `replayed`, and came from earlier weights
             old = infer(run, policy_logprobs, policy(run, params), batch)[0] if old is None else old
             logps = {"server_gap": old, "server_gap_to_reference": batch.extra.get("reference")}
             gaps = {name: mismatch(run.cfg, logp, sampled).sum() for name, logp in logps.items() if logp is not None}

@@ -6,6 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from nanorl.distributed import world_size
+from nanorl.envs.episodes import World, named_values, reward_records
 from nanorl.experience import with_reply
 from nanorl.io.terminal import say
 from nanorl.losses import IGNORE
@@ -16,19 +17,22 @@ from nanorl.runtime.folder import Folder
 from nanorl.runtime.memory import GIB, estimate
 from nanorl.step import examples_before, take, usual_numbers
 from nanorl.text.dataset import Dataset
-from nanorl.text.tokenizer import Tokenizer, decode
+from nanorl.text.tokenizer import decode
 
 
 def preview(run: Run, folder: Folder) -> None:
     """Print the first step's first rows, with what trains between ⟦ and ⟧, and how the sources are mixed."""
     tokenizer, examples = folder.source.tokenizer, take(run.data, usual_numbers(run, 0, 0)[:3])
     samples: list = [sample for example in examples for sample in example.samples]
-    for sample in play_one_turn(run, tokenizer, examples) if run.cfg.env and run.algo.samples else samples:
+    if run.algo.samples:
+        episodes = play_one_turn(run, folder.world, examples)
+        samples = episodes if run.cfg.env else samples
+    elif folder.questions:
+        play_one_turn(for_evaluation(run, folder.world, 0), folder.world, take(folder.questions, np.arange(1)))
+    for sample in samples:
         spans = groupby(zip(map(int, sample.ids), np.array(sample.labels) != IGNORE), key=lambda token: token[1])
         texts = [(decode(tokenizer, (id for id, _ in span)), trained) for trained, span in spans]
         say("".join(f"⟦{text}⟧" if trained else text for text, trained in texts) + "\n" + "-" * 40)
-    if run.cfg.env and folder.questions and not run.algo.samples:
-        play_one_turn(for_evaluation(run, folder.world, 0), tokenizer, take(folder.questions, np.arange(1)))
     low, median, high, most = np.percentile(folder.data.lengths, [0, 50, 95, 100])
     say("⟦Trained tokens⟧ are marked.")
     if most > 1:  # or `reset` writes all the prompts
@@ -37,14 +41,15 @@ def preview(run: Run, folder: Folder) -> None:
         show_mix(run, folder.data)
 
 
-def play_one_turn(run: Run, tokenizer: Tokenizer, examples: list[Example]) -> list:
-    """An episode of each example, after a made-up reply and the environment's answer to it."""
-    ids = tokenizer.literal.encode("A made-up reply.", add_special_tokens=False).ids + [tokenizer.stops[0]]
+def play_one_turn(run: Run, world: World, examples: list[Example]) -> list:
+    """An episode of each example, after a made-up reply and the environment's answer. Each reward scores the first."""
+    ids = world.tokenizer.literal.encode("A made-up reply.", add_special_tokens=False).ids + [run.sampler.stops[0]]
     episodes = {i: Episode(e.samples[0].ids.tolist(), e.samples[0].labels.tolist()) for i, e in enumerate(examples)}
     with run.environment(replace(run, cfg=replace(run.cfg, group_size=1)), examples, 0) as (opened, respond):
         played: dict = respond({i: with_reply(e, Reply(ids, [], True)) for i, e in (episodes | opened).items()})
-    for episode in list(played.values())[:1]:
-        say(f"For a made-up reply, the environment gave the reward {episode.reward} and the numbers {episode.numbers}.")
+    for (record,) in reward_records(world, run, examples[:1], [[played[0]]] if played else []):
+        said = named_values(record) | {key: record[key] for key in ("correct", "feedback") if key in record}
+        say(f"A made-up reply gets {said or 'no score'}.")
     return list(played.values())
 
 

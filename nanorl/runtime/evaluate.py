@@ -20,7 +20,6 @@ from nanorl.config import Config
 from nanorl.distributed import all_sum, gather, rank
 from nanorl.envs.episodes import Records, World, connected, grade, opening_length, summarise
 from nanorl.envs.graders import task_reward
-from nanorl.envs.rewards import checkers
 from nanorl.errors import require
 from nanorl.experience import sample_episodes
 from nanorl.forward import detached
@@ -32,7 +31,8 @@ from nanorl.optim import State, working_copy_
 from nanorl.packing import Batch, distinct, in_parts, sample_sums
 from nanorl.rollout import Sampler
 from nanorl.run import Run, outputs, torch_engine, total_weight
-from nanorl.runtime.folder import EVAL_LOG, SCORES_LOG, Folder, gathered, write_policy
+from nanorl.runtime.export import gathered, write_adapter, write_policy
+from nanorl.runtime.folder import EVAL_LOG, SCORES_LOG, Folder
 from nanorl.runtime.report import append, summary
 from nanorl.runtime.result import MEASURES
 from nanorl.step import Terms, loss_denominator, take, weighted_sum
@@ -95,7 +95,8 @@ def scores_record(cfg: Config, folder: Folder, measure: str, values: list) -> di
     """Two runs can be compared if they have one `kind`, and two steps of a run if they have one `scale`."""
     scale, sources = scale_of(cfg, folder, f"eval/{measure}"), folder.held_out or folder.questions or Dataset([])
     rows = [file.info.get("contents") for file in sources.files]
-    kind = digest([measure, rows, len(values), [cfg.algo, scale] if measure == "loss" else [cfg.reward, cfg.env]])
+    rewards = [cfg.reward, cfg.env, *(cfg.reward_weights if measure == "reward" else ())]
+    kind = digest([measure, rows, len(values), [cfg.algo, scale] if measure == "loss" else rewards])
     return dict(measure=measure, kind=kind[:16], scale=digest([kind, scale])[:16], values=values)
 
 
@@ -176,7 +177,6 @@ def answer_questions(run: Run, world: World, params: Params, questions: Dataset,
     cfg, examples = run.cfg, take(questions, np.arange(len(questions)))
     # On the built-in task the right answers are known, whatever the rewards are.
     built_in = not (cfg.data or cfg.eval_data) and has_prompt(questions[0][1])
-    checker = next(iter(checkers(world.rewards)), "task" if built_in else None)
 
     def answers(count: int, sampler: Sampler) -> Records:
         local = replace(for_evaluation(run, world, 0), cfg=replace(cfg, group_size=count), sampler=sampler)
@@ -184,15 +184,21 @@ def answer_questions(run: Run, world: World, params: Params, questions: Dataset,
         groups, at_once = [], max((1 if world.env else 16) * cfg.decode_rows // count, 1)
         for start in range(0, max(gather(len(examples))), at_once):
             some = examples[start : start + at_once]
-            groups += grade(world, some, sample_episodes(local, params, some, EVALUATION))[1]
+            groups += grade(world, local, some, sample_episodes(local, params, some, EVALUATION))[1]
         return sorted(groups, key=lambda group: group[0]["group"])
 
+    def is_right(record: dict, row: dict) -> bool:
+        """With no grader and only one reward, an answer passes if that is 1 or more."""
+        if graded:
+            return record.get("correct", False)
+        return task_reward(record["reply"], row) if built_in else sum(record["rewards"].values()) >= 1
+
     def right_counts(groups: Records, numbers: np.ndarray) -> list[int]:
-        return [sum(is_right(record, questions[n][1], checker) for record in groups[n]) for n in numbers]
+        return [sum(is_right(record, questions[n][1]) for record in groups[n]) for n in numbers]
 
     def metrics_of(numbers: np.ndarray) -> dict:
         metrics = summarise([groups[number] for number in numbers])
-        metrics |= {"accuracy": fmean(right_counts(groups, numbers))} if checker else {}
+        metrics |= {"accuracy": fmean(right_counts(groups, numbers))} if graded or built_in else {}
         right = right_counts(sampled, numbers) if n else []
         return metrics | {f"pass@{k}": fmean(pass_at(k, n, c) for c in right) for k in sizes}
 
@@ -202,10 +208,14 @@ def answer_questions(run: Run, world: World, params: Params, questions: Dataset,
         show_answer(record, row)
     sampled = answers(n, sampler) if n else []
     sizes = sorted({n, *(2**power for power in range(n.bit_length()))} - {0})
-    each = [metrics_of(numbers) if len(numbers) else {} for numbers in questions.spans if len(questions.files) > 1]
     records = [*chain(*groups), *(record | {"for_pass_at_k": True} for record in chain(*sampled))]
+    graded = any("correct" in record for record in records)
+    if n and not (graded or built_in) and len({name for record in records for name in record["rewards"]}) > 1:
+        sizes = []
+        say("There is no pass@k, since none of the rewards says right or wrong. One that returns True or False does.")
+    each = [metrics_of(numbers) if len(numbers) else {} for numbers in questions.spans if len(questions.files) > 1]
     scores: Scores = {"reward": [record["reward"] for (record,) in groups]}
-    scores |= {"accuracy": right_counts(groups, np.arange(len(groups)))} if checker else {}
+    scores |= {"accuracy": right_counts(groups, np.arange(len(groups)))} if graded or built_in else {}
     pooled = metrics_of(np.arange(len(questions)))
     return with_sources(questions, pooled, each), sorted(records, key=itemgetter("group")), scores
 
@@ -215,13 +225,6 @@ def show_answer(record: dict, row: dict) -> None:
     chat = record.get("episode") or [*prompt_of(row), {"role": "assistant", "content": record["reply"]}]
     texts = [repr(message["content"][:200]) for message in chat[opening_length(chat, record.get("turns", 1)) - 1 :]]
     say(f"  {' -> '.join(texts)}  {summary(record['rewards'], list(record['rewards']))}")
-
-
-def is_right(record: dict, row: dict, checker: str | None) -> bool:
-    """With no checker, an answer passes if its reward is 1 or more."""
-    if checker is None:
-        return (record["reward"] or 0) >= 1
-    return bool(record["rewards"][checker] if checker in record["rewards"] else task_reward(record["reply"], row))
 
 
 def pass_at(k: int, n: int, c: int) -> float:
@@ -240,10 +243,11 @@ LOSSES = ("eval/loss", "eval/value_loss", "eval/ce", "eval/kd", "eval/kl", "eval
 def scale_of(cfg: Config, folder: Folder, metric: str) -> str:
     """A digest of the code and the settings that decide what a value of `metric` means."""
     if is_loss(metric) or not folder.questions:
-        return digest([cfg.beta, cfg.alpha, cfg.kd_temperature, cfg.balance])
+        return digest([cfg.beta, cfg.alpha, cfg.kd_temperature, cfg.balance, *{cfg.kd_reverse} - {0}])
     code = [contents for name, contents in folder.inputs.items() if name.startswith(("--reward", "--env"))]
     sampling = [cfg.temperature, cfg.top_k, cfg.top_p] if "pass@" in metric else []
-    return digest([code, cfg.reward_clip, cfg.max_new_tokens, cfg.max_turns, sampling])
+    weights = cfg.reward_weights if metric.startswith("eval/reward") else ()
+    return digest([code, cfg.reward_clip, cfg.max_new_tokens, cfg.max_turns, sampling, *weights])
 
 
 def is_loss(metric: str) -> bool:
@@ -268,5 +272,7 @@ def write_if_better(run: Run, state: State, folder: Folder, metric: str) -> None
             return
     with publish(path) as new:
         write_policy(new, run, state, folder)
+        if cfg.lora_rank:
+            write_adapter(new / "adapter", run, state, folder)
         write_json(new / "best.json", dict(metric=metric, value=value, step=state.step, measure=measure, scale=scale))
     say(f"{metric} {value:.4g} is the {'lowest' if way == 'min' else 'highest'} so far. That model is in {path}.")

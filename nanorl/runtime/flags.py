@@ -277,7 +277,7 @@ def check_values(cfg: Config) -> None:
             require(value >= 0, f"--{flag} must be at least 0, not {value}")
             require(value < 2**32 or name in ("max_drift", "max_gap", "grad_clip"), f"--{flag} is too large: {value}")
     require(cfg.max_len >= 2, "--max-len must be at least 2")
-    for name in ("alpha", "top_p", "lr_floor", "eval_share"):
+    for name in ("alpha", "kd_reverse", "top_p", "lr_floor", "eval_share"):
         require(getattr(cfg, name) <= 1, f"--{name.replace('_', '-')} must be at most 1")
     require(cfg.clip_low <= 1 <= cfg.clip_high, "--clip-low and --clip-high bound a ratio, so 1 must lie between them")
     require(not 0 < cfg.sampler_cap < 1, "--sampler-cap bounds a ratio near 1, so it must be at least 1, or 0 for off")
@@ -292,6 +292,8 @@ def check_values(cfg: Config) -> None:
     if weights := cfg.data_weights:
         require(len(weights) == len(cfg.data), f"--data-weights needs one number for each --data: {len(cfg.data)}")
         require(min(weights) >= 0 and 0 < sum(weights) < math.inf, "--data-weights must be 0 or more, and not all 0")
+    one_each = len(cfg.reward_weights) in (0, len(cfg.reward)) and math.isfinite(sum(cfg.reward_weights))
+    require(one_each, f"--reward-weights needs one finite number for each --reward: {len(cfg.reward)}")
     require(cfg.data or not cfg.columns, "--columns needs --data")
     with blame("--system is not UTF-8", UnicodeError):
         f"{cfg.system}".encode()
@@ -303,6 +305,7 @@ def check_flags(cfg: Config, algo: Algorithm) -> None:
     require(cfg.teacher or not algo.teacher, f"{name} needs --teacher")
     require(algo.teacher or not cfg.teacher, f"{name} does not use --teacher")
     require(cfg.reward or cfg.env or not algo.rewards, f"{name} on your own data needs --reward or --env")
+    require(any(cfg.reward_weights or [1]) or cfg.env or not algo.rewards, "--reward-weights must not all be 0")
     scored = algo.rewards or cfg.eval_data or cfg.eval_share or not cfg.data
     require(scored or not cfg.reward, f"{name} uses --reward only with --eval-data or --eval-share")
     require(not cfg.env or not algo.classifier, f"{name} writes no text, so it does not use --env")
@@ -330,7 +333,7 @@ def ignored_flags(cfg: Config, algo: Algorithm, experts: bool, chats: bool, exem
         "loss sampler_cap": algo.rewards,
         "clip_low clip_high": algo.rewards and cfg.loss == "grpo",
         "cispo_cap": algo.rewards and cfg.loss == "cispo",
-        "alpha kd_temperature": algo.teacher,
+        "alpha kd_temperature kd_reverse": algo.teacher,
         "critic_lr": algo.critic,
         "group_size passes minibatches max_drift": algo.samples,
         "temperature top_k top_p": algo.samples or cfg.eval_samples,

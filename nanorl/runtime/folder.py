@@ -11,31 +11,27 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-import torch
 import yaml
 from filelock import FileLock, Timeout
 
 from nanorl import __version__
-from nanorl.bridge.module import bridge_of, to_theirs
 from nanorl.config import Config, Hardware
-from nanorl.distributed import gather, gather_and_cast, mesh_of, rank, world_size
+from nanorl.distributed import gather, mesh_of, rank, world_size
 from nanorl.envs.episodes import World
 from nanorl.errors import UserError, blame, require
-from nanorl.io.files import publish, read_json, sync
+from nanorl.io.files import read_json, sync
 from nanorl.io.processes import on_first_rank, together
 from nanorl.io.terminal import EXPECTED, say
-from nanorl.model import Params
-from nanorl.optim import State, split_critic
-from nanorl.rounding import rounded
+from nanorl.optim import State
 from nanorl.run import Run
 from nanorl.runtime.flags import DERIVED, settings, without_secrets
 from nanorl.runtime.inputs import has_chats
 from nanorl.text.dataset import Dataset, identify
 from nanorl.text.formats import HUB_NAME, arrow_digest, format_of
-from nanorl.text.tokenizer import with_own_defaults, write_tokenizer
-from nanorl.weights.adapters import merge, write_peft
+from nanorl.text.tokenizer import with_own_defaults
 from nanorl.weights.checkpoints import add_part, checkpoints, digest_of, read_checked, read_state_, tidy
-from nanorl.weights.hf import ModelSpec, Origins, exported_step, write_model
+from nanorl.weights.hf import ModelSpec, Origins, exported_step
+from nanorl.weights.stages import Stages
 
 READING = "--columns, --system, --template-args or --special-tokens"
 OTHER_EXAMPLES = (
@@ -48,7 +44,7 @@ INCIDENTAL |= {"model_impl", "rollout_url", "rollout_timeout", "max_gap"}
 LOGS = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl", "scores.jsonl"
 METRICS_LOG, SAMPLES_LOG, EVAL_LOG, SCORES_LOG = LOGS
 HEADER = "# Written by nanorl. To repeat the run, give this file to --config.\n"
-SCRATCH = {*".lock .config.new config.yaml checkpoints pushed best .best.new .best.old wandb".split(), *LOGS}
+SCRATCH = {*".lock .config.new config.yaml checkpoints pushed base best .best.new .best.old wandb".split(), *LOGS}
 
 
 @dataclass
@@ -69,6 +65,7 @@ class Folder:
     private: bool = False  # whether other users cannot read the data, and so must not read the logged samples
     log: list[dict] = field(default_factory=list)  # the metrics of each step so far
     kept: dict = field(default_factory=dict)  # the automatic settings that a resumed run takes from its checkpoint
+    stages: Stages | None = None  # under LoRA, what the starting model is made of
     identity: dict = field(default_factory=dict)  # what a resumed run must share with its checkpoint
     written: int = 0  # the newest step that this rank has written
     saved: int = 0  # the newest step that all ranks saved together
@@ -242,11 +239,7 @@ def resume_(run: Run, state: State, folder: Folder) -> bool:
     return True
 
 
-# ── Exporting: OUT/model, and under LoRA OUT/adapter ──
-
-
-def on_cpu(params: Params) -> Params:
-    return {name: tensor.cpu() for name, tensor in params.items()}
+# ── The exported model's description ──
 
 
 def source_of(run: Run, folder: Folder) -> ModelSpec:
@@ -256,42 +249,3 @@ def source_of(run: Run, folder: Folder) -> ModelSpec:
         return source
     end = source.text_config.get("eos_token_id", source.tokenizer.eos)
     return replace(source, config={"eos_token_id": end} | source.config)
-
-
-def export_dtype(run: Run, source: ModelSpec) -> torch.dtype:
-    """By default, the type in which programs load the starting model. Their own rounding would undo small updates."""
-    named = source.text_config.get("dtype") or source.text_config.get("torch_dtype")
-    own = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(f"{named}", torch.float32)
-    return own if run.cfg.dtype == "auto" else run.compute.dtype
-
-
-def gathered(run: Run, state: State, folder: Folder) -> State:
-    """The state with the policy's whole weights on rank 0's CPU, to export. All ranks call it."""
-    dtype = torch.float32 if run.cfg.lora_rank else export_dtype(run, folder.source)  # an adapter is merged first
-    whole = ((name, gather_and_cast(tensor, dtype)) for name, tensor in split_critic(state.params)[0].items())
-    return replace(state, params={name: tensor.cpu() for name, tensor in whole if rank() == 0})
-
-
-def write_policy(path: Path, run: Run, state: State, folder: Folder) -> None:
-    """Write the policy of a `gathered` state, with LoRA merged, and rounded as it is in training."""
-    params = merge(on_cpu(run.base), state.params, run.token_ids) if run.cfg.lora_rank else state.params
-    write_model(path, source_of(run, folder), rounded(params, export_dtype(run, folder.source)), state.step)
-
-
-def export(run: Run, state: State, folder: Folder) -> None:
-    cfg, source, out = run.cfg, source_of(run, folder), folder.out
-    if cfg.lora_rank:
-        adapter, origin = state.params, source.origin
-        targets = cfg.lora_targets
-        if bridge := bridge_of(source):  # by their whole names, since a vision tower has projections too
-            adapter = to_theirs(bridge, adapter)
-            targets = tuple(path for path in bridge.linears if f"{path}.lora_A.weight" in adapter)
-        if source.base or not origin:  # peft needs the starting model as a plain folder
-            with publish(out / "base") as new:
-                write_model(new, source, on_cpu(run.base))
-            origin = str((out / "base").absolute())
-        with publish(out / "adapter") as new:
-            write_peft(new, origin, adapter, cfg.lora_rank, targets, run.token_ids)
-            write_tokenizer(new, source.tokenizer)
-    with publish(out / "model") as new:
-        write_policy(new, run, state, folder)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from nanorl.bridge.module import bridge_of
 from nanorl.config import Config
@@ -26,7 +27,7 @@ from nanorl.text.encoders import Reading, encode_prompt, is_prompt
 from nanorl.text.formats import read_rows
 from nanorl.text.rows import FILLED, has_prompt, prompt_of, with_columns
 from nanorl.text.tasks import HELD_OUT_ROWS, rows_file, task_files
-from nanorl.text.tokenizer import Tokenizer, qwen2_would_differ, with_template
+from nanorl.text.tokenizer import Tokenizer, decode, qwen2_would_differ, with_template
 from nanorl.weights.checkpoints import is_checkpoint
 from nanorl.weights.configs import classifier_name, is_classifier
 from nanorl.weights.hf import ModelSpec, Origins, end_ids, on_hub, open_model, starting_model
@@ -45,12 +46,14 @@ def with_chat_flags(source: ModelSpec, cfg: Config) -> ModelSpec:
 def open_policy_and_teacher(cfg: Config, algo: Algorithm, origins: Origins) -> tuple[ModelSpec, ModelSpec | None]:
     """The policy and the teacher, without their weights."""
     source = with_chat_flags(starting_model(vars(cfg), origins), cfg)
+    if cfg.lora_rank and untrained_markers(source):  # peft stops a reply only at the base's own end token
+        source = replace(source, tokenizer=replace(source.tokenizer, trailer=end_ids(source.text_config)[0]))
     teacher = open_model(cfg.teacher, origins, cfg.model_impl) if cfg.teacher else None
     require(algo.classifier or not is_classifier(source.config), f"{cfg.model} is not a language model")
     if teacher:
         require(not is_classifier(teacher.config), f"{cfg.teacher} is not a language model")
         ours, theirs = (model.tokenizer.backend.get_vocab().items() for model in (source, teacher))
-        require(ours == theirs, f"--teacher {cfg.teacher} has other tokens, such as {sorted(ours ^ theirs)[:2]}")
+        require(ours <= theirs, f"--teacher {cfg.teacher} has other tokens, and lacks {sorted(ours - theirs)[:2]}")
     if source.origin and (on_hub(source.origin) or is_checkpoint(Path(source.origin))):
         say(f"The weights are those of {source.origin}.")
     if source.tokenizer.note:
@@ -202,3 +205,19 @@ def untrained_markers(source: ModelSpec) -> tuple[int, ...]:
         return ()
     added = tokenizer.backend.get_added_tokens_decoder()
     return tuple(sorted(id for id, token in added.items() if token.content in tokenizer.template + "".join(THINK)))
+
+
+def added_tokens(tokenizer: Tokenizer, data: Dataset, embedding: Tensor) -> list[int]:
+    """The tokens of the data that a user has added to the model.
+
+    Its makers add some too, but use them in its chat template. Of those, only one that has not been trained counts:
+    `resize_token_embeddings` starts it at the mean of the others.
+    """
+    first, found = tokenizer.backend.get_vocab_size(with_added_tokens=False), set[int]()
+    for file in data.files:
+        for ids in np.array_split(file.tokens[:, 0], len(file.tokens) // 2**24 + 1):
+            found.update(np.unique(ids[ids >= first]).tolist())
+    usual = "".join([tokenizer.template, *tokenizer.named.values(), *THINK])
+    mean, spread = embedding[:first].mean(0), embedding[:first].std(0).norm()
+    untrained = [id for id in found if (embedding[id] - mean).norm() < 0.05 * spread]
+    return [id for id in found if decode(tokenizer, [id]).strip() not in usual or id in untrained]

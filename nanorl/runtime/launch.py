@@ -18,8 +18,9 @@ from nanorl.run import Algorithm, Run
 from nanorl.runtime.collapse import require_no_collapse
 from nanorl.runtime.dry_run import preview, show_estimate
 from nanorl.runtime.endings import explain_failure, require_success
+from nanorl.runtime.export import export, gathered
 from nanorl.runtime.flags import as_list, check_values, configure, resolve
-from nanorl.runtime.folder import METRICS_LOG, Folder, claim_folder, export, gathered, resume_
+from nanorl.runtime.folder import METRICS_LOG, Folder, claim_folder, resume_
 from nanorl.runtime.memory import fitted, free_memory
 from nanorl.runtime.report import read_log
 from nanorl.runtime.result import say_result
@@ -36,7 +37,7 @@ class Result(NamedTuple):
 
 
 def plan_to_fit(cfg: Config, algo: Algorithm, functions: dict | None) -> tuple[Run, Folder]:
-    free = free_memory(cfg)  # before any reward model is loaded
+    free = free_memory()  # before any reward model is loaded
     run, folder = plan(cfg, algo, functions)
     return fitted(run, folder, free) if free else run, folder
 

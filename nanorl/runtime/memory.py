@@ -137,13 +137,13 @@ def estimate(run: Run, folder: Folder, ranks: int) -> dict[str, float]:
 # ── Fitting the GPU ──
 
 
-def free_memory(cfg: Config) -> float:
+def free_memory() -> float:
     """The bytes that tensors can take on the fullest GPU of any rank, or 0 on the CPU. All ranks call it."""
     if (device := local_device()).type != "cuda":
         return 0
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(device)[0] - NCCL * (world_size() > 1)
-    return max(free if cfg.dry_run else min(gather(free)), 1)
+    return max(min(gather(free)), 1)
 
 
 def choices(cfg: Config, vocab: int) -> Iterator[Config]:

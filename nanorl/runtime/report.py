@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise, takewhile
+from numbers import Real
 from pathlib import Path
 
 from tqdm import tqdm
@@ -23,8 +25,9 @@ from nanorl.run import Run
 from nanorl.runtime.flags import settings
 from nanorl.runtime.folder import LOGS, METRICS_LOG, SAMPLES_LOG, Folder
 
-SHOWN = "reward kl turns reply_length cut_off flat_groups entropy rollout_gap loss accuracy".split()
-SHOWN += ["grad_norm", "lr", "seconds"]
+# A step's line has the metrics that are in neither list, such as the rewards and a fork's own, and then those SHOWN.
+SHOWN = "accuracy kl turns reply_length cut_off flat_groups entropy rollout_gap loss grad_norm lr seconds".split()
+QUIET = "eval|seconds|tokens|updates|truncated|drift|approx_kl|clip_fraction|left_out|server_gap.*"
 NO_SIGNAL = (
     "no group has signal: a prompt's replies all get the same reward, so nothing is learned. If the reward has fallen, "
     "lower --lr. If it never rose, check it against samples.jsonl, or raise --group-size or --temperature."
@@ -56,6 +59,12 @@ def split_seconds_(parts: dict[str, float], total: float) -> dict[str, float]:
 
 def summary(metrics: dict, names: list[str]) -> str:
     return "  ".join(f"{name} {metrics[name]:.4g}" for name in names if name in metrics)
+
+
+def step_line(metrics: dict) -> str:
+    numbers = [name for name, value in metrics.items() if isinstance(value, Real) or getattr(value, "ndim", 1) == 0]
+    others = [name for name in numbers if name not in SHOWN and not re.fullmatch(QUIET, name.split("/")[0])]
+    return summary(metrics, others + SHOWN)
 
 
 def how_to_resume(cfg: Config, step: int, library: bool) -> str:
@@ -121,9 +130,9 @@ def reporter(run: Run, state: State, folder: Folder) -> Iterator[Callable[[], No
             attempt("--wandb", track, line)
         state.unlogged = {}
         if state.step and bar.disable:
-            say(f"step {state.step}/{run.steps}  {summary(metrics, SHOWN)}")
+            say(f"step {state.step}/{run.steps}  {step_line(metrics)}")
         elif state.step:
-            bar.set_postfix_str(summary(metrics, SHOWN), refresh=False)
+            bar.set_postfix_str(step_line(metrics), refresh=False)
             bar.update()
         where = f" on rank {rank()}" * (world_size() > 1)
         if lean := state.leaner:

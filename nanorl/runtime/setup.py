@@ -31,7 +31,14 @@ from nanorl.run import Algorithm, Run, torch_engine
 from nanorl.runtime.defaults import WARMUP, as_started, for_model, sampler_for, with_defaults, with_learning_rate
 from nanorl.runtime.flags import check_flags, check_sampling, ignored_flags
 from nanorl.runtime.folder import Folder
-from nanorl.runtime.inputs import has_chats, input_digests, open_data, open_policy_and_teacher, untrained_markers
+from nanorl.runtime.inputs import (
+    added_tokens,
+    has_chats,
+    input_digests,
+    open_data,
+    open_policy_and_teacher,
+    untrained_markers,
+)
 from nanorl.step import steps_per_epoch
 from nanorl.text.encoders import is_prompt
 from nanorl.text.rows import has_prompt
@@ -40,6 +47,7 @@ from nanorl.trees import copy_of, outline
 from nanorl.weights.checkpoints import last_saved
 from nanorl.weights.configs import without_head
 from nanorl.weights.hf import ModelSpec, fingerprint, frozen, on_hub, read_weights
+from nanorl.weights.stages import stages_of
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -81,7 +89,7 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None) -> tuple[Run, Fol
     not_given, (cfg, kept) = cfg.automatic, as_started(cfg, saved)
     cfg = for_model(cfg, kept, algo, source)
     inputs: dict[str, str] = {}
-    rewards = {} if cfg.dry_run else load_rewards(cfg, choose_compute(cfg), given, origins, inputs)
+    rewards = load_rewards(cfg, choose_compute(cfg), given, origins, inputs)
     env = given.get(cfg.env) or load_function(cfg.env) if cfg.env else None
     data, held_out, questions, leaked = open_data(cfg, algo, source.tokenizer, env, saved)
     if not algo.samples and is_prompt(data[0][0]):
@@ -199,6 +207,13 @@ def load_weights(run: Run, folder: Folder) -> tuple[Run, State]:
     """Give the run its frozen models and the folder its identity, and make the state of step 0."""
     weights = read_weights(folder.source, run.cfg.seed)
     run = replace(run, cfg=(cfg := with_learning_rate(run.cfg, folder.kept, run.algo, weights)))
+    if cfg.lora_rank:
+        folder.stages = stages = stages_of(folder.source, cfg.model_impl)
+        if stages and stages.adapters:
+            say(f"The adapter will hold the earlier stages of LoRA too, and its base is {stages.base}.")
+        if not (run.algo.classifier or last_saved(cfg.out)):  # a resumed run keeps its own
+            added = added_tokens(folder.source.tokenizer, folder.data, weights[EMBEDDING])
+            run = replace(run, token_ids=tuple(sorted({*run.token_ids, *added})))
     folder.identity = identity = {
         "algo": cfg.algo,
         "model": fingerprint(folder.source, weights),
@@ -237,6 +252,6 @@ def load_weights(run: Run, folder: Folder) -> tuple[Run, State]:
     where += ", sharded" * sharded
     if run.token_ids:
         tokens = " ".join(decode(folder.source.tokenizer, [id]) for id in run.token_ids)
-        say(f"The model's config is a base model's, so the embeddings of {tokens} train beside the adapter.")
+        say(f"The embeddings of {tokens} train beside the adapter, since those tokens are new to the model.")
     say(f"Training {count:,} parameters on {where}, in {cfg.out}.")
     return run, state

@@ -96,9 +96,9 @@ def all_shown(messages: list[dict]) -> Iterator[None]:
         require(not lost, f"a turn {', '.join(sorted(lost))}. Use another role, or --chat-template")
 
 
-def opening_ids(tokenizer: Tokenizer, row: dict) -> list[int]:
-    """The ids of a prompt that an environment wrote. As in an observation, its text is never a special token."""
-    with all_shown(messages := prompt_of(row)):
+def prompt_ids(tokenizer: Tokenizer, row: dict, messages: list[dict]) -> list[int]:
+    """A prompt that a program wrote, with the row's tools. As in an observation, its text is never a special token."""
+    with all_shown(messages):
         return chat_ids(for_row(tokenizer, row, parse_special=False), messages, tools_of(row, messages), True).tolist()
 
 

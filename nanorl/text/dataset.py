@@ -204,7 +204,7 @@ def all_that_encodes(reading: Reading) -> list:
     """All that decides a source's examples, besides its identity."""
     here, t = Path(__file__).parent, reading.tokenizer
     code = [name_of(reading.encode), *map(digest, [*sorted(here.glob("*.py")), here.parent / "packing.py"])]
-    words = [t.backend.to_str(), t.template, t.named, t.stops, t.pad, t.late, t.other_templates]
+    words = [t.backend.to_str(), t.template, t.named, t.stops, t.pad, t.trailer, t.late, t.other_templates]
     return [code, words, reading.tools, reading.resets, bool(reading.cfg.env), keeps_rows(reading.cfg)]
 
 

@@ -56,6 +56,9 @@ def encode_chat(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     sample = answered(chat_sample(tokenizer, messages, tools_of(row, messages)))
     if all(is_empty(answer) for answer in answers if answer.get("loss") is not False):
         raise Drop("the answer is empty")
+    if tokenizer.trailer is not None:
+        end = np.flatnonzero(sample.labels != IGNORE)[-1] + 1
+        sample = Sample(np.r_[sample.ids[:end], tokenizer.trailer], np.r_[sample.labels[:end], tokenizer.trailer])
     return [[sample]]
 
 

@@ -44,6 +44,7 @@ class Tokenizer:
     template: str
     extra_stops: tuple[int, ...] = ()  # the model's own end tokens
     pad: int | None = None  # the model's padding id
+    trailer: int | None = None  # an id that trains after a chat's last answer
     note: str = ""  # what the user should be told about it
     late: tuple[str, ...] = ()  # tokens that tokenizer.json lacks and tokenizer_config.json adds
     args: dict = field(default_factory=dict)  # for the template

@@ -38,14 +38,26 @@ def read_adapter(folder: Path) -> tuple[dict, Params]:
         start = config.get("init_lora_weights", True)
         unchanged = start in (True, False, "gaussian", "eva", "orthogonal")
         require(unchanged, f"init_lora_weights {start!r} is not supported, since it changes the base")
-    tensors = read_tensors(folder / WEIGHTS)
-    wrappers = re.compile(r"(\.token_adapter)?\.base_layer")
+    tensors = {name: t for name, t in read_tensors(folder / WEIGHTS).items() if ".original_module." not in name}
+    wrappers = re.compile(r"(\.token_adapter)?\.base_layer|\.modules_to_save")
     return config, {wrappers.sub("", name.removeprefix(PREFIX)): tensor for name, tensor in tensors.items()}
 
 
 def unties(adapter: Params) -> bool:
     """Whether the adapter changes the embedding or the head alone, so that they can no longer be one tensor."""
     return any(re.search("embed_tokens|lm_head", name) and TOKEN_ROWS not in name for name in adapter)
+
+
+def scale_of(config: dict, module: str, rank: int) -> float:
+    own = [v for key, v in (config.get("alpha_pattern") or {}).items() if re.match(rf"(.*\.)?({key})$", module)]
+    return [*own, config["lora_alpha"]][0] / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def token_ids_of(config: dict) -> tuple[int, ...]:
+    ids = config.get("trainable_token_indices") or []
+    lists = list(ids.values()) if isinstance(ids, dict) else [ids]
+    require(all(other == lists[0] for other in lists), "trainable_token_indices must be the same for all layers")
+    return tuple(lists[0])
 
 
 def adapted(weights: Params, config: dict, adapter: Params) -> Params:
@@ -57,16 +69,11 @@ def adapted(weights: Params, config: dict, adapter: Params) -> Params:
         rows = [tensor for name, tensor in adapter.items() if TOKEN_ROWS in name]
         weights = {"lm_head.weight": weights[EMBEDDING]} | dict(zip(["lm_head" + TOKEN_ROWS], rows)) | weights
     weights = weights | {name: t for name, t in adapter.items() if not re.search(r"\.lora_(embedding_)?[AB]\b", name)}
-    ids = config.get("trainable_token_indices") or []
-    lists = list(ids.values()) if isinstance(ids, dict) else [ids]
-    require(all(other == lists[0] for other in lists), "trainable_token_indices must be the same for all layers")
-    weights = with_token_rows(weights, tuple(lists[0]))
+    weights = with_token_rows(weights, token_ids_of(config))
     for name, a in adapter.items():
         if match := re.fullmatch(r"(.*)\.lora_(embedding_)?A(\.weight)?", name):
             module, b = match[1], adapter[name.replace("_A", "_B")]
-            own = [v for key, v in (config.get("alpha_pattern") or {}).items() if re.match(rf"(.*\.)?({key})$", module)]
-            scale = [*own, config["lora_alpha"]][0] / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
-            change = scale * b.float() @ a.float()
+            change = scale_of(config, module, len(a)) * b.float() @ a.float()
             weights[f"{module}.weight"] = weights[f"{module}.weight"].float() + (change.T if match[2] else change)
     return weights
 
@@ -85,9 +92,10 @@ def with_whole_experts(adapter: Params, targets: tuple) -> tuple[Params, tuple]:
     return zeros | adapter, tuple(dict.fromkeys([*targets, "gate_proj", "up_proj", "down_proj"]))
 
 
-def write_peft(folder: Path, base: str, adapter: Params, rank: int, targets: tuple, ids: tuple) -> None:
+def write_peft(folder: Path, base: str, adapter: Params, targets: tuple, ids: tuple) -> None:
     """`base` is the origin of the weights that it adapts, and `ids` are the tokens whose rows it has."""
     adapter, targets = with_whole_experts(adapter, targets)
+    rank = max(len(a) for name, a in adapter.items() if name.endswith(".lora_A.weight"))
     task = "SEQ_CLS" if "score.weight" in adapter else "CAUSAL_LM"
     config: dict = dict(peft_type="LORA", task_type=task, r=rank, lora_alpha=LORA_SCALE * rank, target_modules=targets)
     name, _, commit = (base, "", "") if Path(base).is_absolute() else base.partition("@")

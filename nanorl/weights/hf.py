@@ -257,6 +257,10 @@ def read_weights(source: ModelSpec, seed: int = 0) -> Params:
     return {name: params[name] for name in shapes}
 
 
+def write_generation_config(folder: Path, source: ModelSpec) -> None:
+    write_json(folder / "generation_config.json", source.generation | {"eos_token_id": list(source.tokenizer.stops)})
+
+
 def write_model(folder: Path, source: ModelSpec, params: Params, step: int = 0) -> None:
     """A folder that transformers opens as a language model, or as a classifier if `params` has a score."""
     dtype, tokenizer = str(params[EMBEDDING].dtype).removeprefix("torch."), source.tokenizer
@@ -268,10 +272,9 @@ def write_model(folder: Path, source: ModelSpec, params: Params, step: int = 0) 
             config = configs.with_settings(config, pad_token_id=tokenizer.special[pad])
             tokenizer = replace(tokenizer, config=tokenizer.config | {"pad_token": pad})
     else:
-        write_json(folder / "generation_config.json", source.generation | {"eos_token_id": list(tokenizer.stops)})
-    write_json(
-        folder / "config.json", config | {"architectures": [configs.class_name(config, source.arch, classifier)]}
-    )
+        write_generation_config(folder, source)
+    config["architectures"] = [configs.class_name(config, source.arch, classifier)]
+    write_json(folder / "config.json", config)
     write_tokenizer(folder, tokenizer)
     if bridge := bridge_of(source):
         params = bridge.others | to_stored(bridge, to_theirs(bridge, params))

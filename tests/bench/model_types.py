@@ -144,7 +144,8 @@ def compiled_error(model, compute, batch):
     """The gradient through the blocks as the compiler traces them, against the plain one. No kernel is built."""
     traced = {f: torch.compile(f, fullgraph=True, backend="eager") for f in (_before_attention, _after_attention)}
     gradients = []
-    for way in (compute, replace(compute, compiler=Compiler(on=True, required=True, functions=traced))):
+    compiler = Compiler(on=True, trying=True, functions=traced)  # as in the loop, where the outermost call falls back
+    for way in (compute, replace(compute, compiler=compiler)):
         total = target_logprobs(forward(model, way, batch), batch).sum()
         grads = torch.autograd.grad(total, list(model.params.values()), materialize_grads=True)
         gradients.append(torch.cat([grad.flatten() for grad in grads]))

@@ -190,7 +190,7 @@ def test_qwen3_keeps_its_thoughts_joins_tool_results_and_follows_the_rows_argume
     header = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
     expected = "\n".join(f"<|im_start|>user\n{a}{header}{b}" for a, b in zip(["Q", results, "<|im_end|>"], turns))
     ((episode, _),) = played(scripted(with_world(run, env=Env), *turns), state)
-    assert decode(world_of(run).tokenizer, episode.ids) == expected and episode.reward is None
+    assert decode(world_of(run).tokenizer, episode.ids) == expected and episode.score == {}
     assert episode.ids.count(run.sampler.stops[0]) == expected.count("<|im_end|>") - 1  # the quoted one is text
 
 
@@ -225,7 +225,8 @@ def test_an_episode_ends_at_a_limit_and_is_scored(fresh, flags, last, turns, cut
     run = scripted(run, "a<|im_end|>", "b<|im_end|>", last or "unused")
     ((batch,),), logged = run.algo.prepare(run, state.params, take(run.data, np.arange(1)), 0)
     chat = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(CHAT[: 2 * turns])]
-    assert seen[0] == (chat[-1]["content"], {"prompt": "Q", "episode": chat, "cut_off": last == "c"})
+    reply = chat[-1]["content"]
+    assert seen[0] == (reply, {"prompt": "Q", "episode": chat, "cut_off": last == "c", "final_reply": reply})
     assert logged["samples"][0]["episode"] == chat
     assert [logged[name] for name in ("turns", "cut_off", "reward/env")] == [turns, cut_off, turns / 8]
     assert logged["reward"] == 10 + turns / 8 and len(batch.targets) == 4 * logged["reply_length"]
@@ -237,7 +238,8 @@ CHAT = ["Q", "a", "Again, 1.", "b", "Again, 2.", "c"]
 
 def test_a_turn_that_is_cut_off_ends_its_episode(fresh):
     run, state = setup(episodic("grpo", fresh))
-    assert {(e.turns, e.cut_off, e.reward) for e in sum(played(scripted(run, "ab"), state), [])} == {(1, True, 0.25)}
+    episodes = sum(played(scripted(run, "ab"), state), [])
+    assert {(e.turns, e.cut_off, e.score["reward"]) for e in episodes} == {(1, True, 0.25)}
 
 
 def test_a_reward_model_reads_the_whole_episode():

@@ -388,7 +388,7 @@ def test_a_few_unusable_answers_are_left_out_and_named(fresh, capsys):
 def test_generate_refuses_unusable_answers_and_math_needs_its_extra(fresh, monkeypatch):
     write_rows("a.jsonl", [{"question": "?", "answer": "yes"}])
     with pytest.raises(UserError, match="a.jsonl, line 1"):
-        generate.main(f"--model {fresh} --data a.jsonl".split())
+        generate.main(f"--model {fresh} --data a.jsonl --reward number".split())
     monkeypatch.setitem(sys.modules, "math_verify", None)
     with pytest.raises(UserError, match=r"pip install -e '.\[math]'"):
         fit("--algo grpo --data a.jsonl --reward math --model", fresh)

@@ -177,9 +177,9 @@ def test_a_group_with_different_openings_plays_each_and_is_reported(game, capsys
         ("reset(self, seed)", "return [{'role': 'assistant', 'content': 'Hi'}]", "last message is the assistant's"),
         ("reset(self, seed)", "return [{'role': 'user', 'content': 'x' * 40000}]", "over --max-len"),
         ("step(self, reply)", "return [], 1", r"not \(list of messages, reward, done\)"),
-        ("step(self, reply)", "return [], 1, True, 3", "fourth value.*it is 3"),
-        ("step(self, reply)", "return [], 1, True, {'a': 'b'}", "fourth value.*'b'"),
-        ("step(self, reply)", "return [], 1, True, {'a': float('nan')}", "fourth value.*nan"),
+        ("step(self, reply)", "return [], 1, True, 3", "fourth value.*not 3"),
+        ("step(self, reply)", "return [], 1, True, {'a': [2]}", r"the a \[2\] is not"),
+        ("step(self, reply)", "return [], 1, True, {'a': float('nan')}", "the a nan is not"),
     ],
 )
 def test_a_dry_run_finds_a_mistake_without_the_weights(method, body, message, game, monkeypatch):
@@ -192,7 +192,7 @@ def test_a_dry_run_shows_the_turn(game, capsys):
     fit(game, "--steps 1 --dry-run")
     said = capsys.readouterr().out
     assert len(re.findall(r"(?s)Seed \d+.*?⟦A made-up reply.<\|im_end\|>⟧.*?No\.", said)) == 3
-    assert "the reward 2.0 and the numbers {'characters': 16.0, 'turn': 1.0}" in said
+    assert "gets {'reward/env': 2.0, 'env/characters': 16.0, 'env/turn': 1.0}" in said
 
 
 @pytest.mark.parametrize(

@@ -176,12 +176,9 @@ def test_a_reward_model_opens_elsewhere_and_drives_a_run(fresh, lora):
         assert sample["reward"] == approx(sum(sample["rewards"][name] for name in ("vowels", "model", "style")))
     chat = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2."}]
     ids = transformers.AutoTokenizer.from_pretrained("judge/model").apply_chat_template(chat, return_tensors="pt")
-    (ours,) = score(
-        load_rewards(Config(reward=("judge",)), Compute(), {}, {}, {}), ["2."], [{"prompt": "1+1"}], [False]
-    )
-    assert [judge(ids["input_ids"]).logits.item() for judge in judges] == approx(
-        [ours["judge"]] * len(judges), abs=1e-5
-    )
+    (ours,) = score(load_rewards(Config(reward=("judge",)), Compute(), {}, {}, {}), ["2."], [{"prompt": "1+1"}])
+    theirs = [judge(ids["input_ids"]).logits.item() for judge in judges]
+    assert theirs == approx([ours["judge"]["reward"]] * len(judges), abs=1e-5)
     assert {"reward/model", "reward/style"} < metrics()[0].keys()
 
 

@@ -62,7 +62,7 @@ def test_samples_pass_as_often_as_the_model_says_they_should(capsys):
 def test_with_no_checker_a_reward_of_1_passes_and_training_is_untouched(fresh):
     rows = [{"prompt": f"{n}", "worth": worth} for n, worth in enumerate([0.9, 1, 3, None])]
     flags = dict(algo="grpo", model=fresh, data=rows, eval_data=rows, max_new_tokens=3, steps=2, eval_every=1)
-    rewards = [lambda text, row: row["worth"], lambda text, row: row["worth"] and len(text) / 1000]
+    rewards = [lambda text, row: row["worth"] and row["worth"] + len(text) / 1000]
     lines, _ = train.fit(**flags, reward=rewards, eval_samples=3, out="with")
     train.fit(**flags, reward=rewards, out="without")
     assert lines[-1]["eval/pass@1"] == lines[-1]["eval/pass@3"] == 0.5 and same_weights("with", "without")

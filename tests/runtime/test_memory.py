@@ -19,7 +19,7 @@ LONG = "--algo grpo --reward style --model tiny --data a.jsonl --batch-size 32 -
 def free(monkeypatch):
     """Sets the free memory, in GiB."""
     monkeypatch.setitem(memory.OVERHEAD, "cpu", 0)
-    return lambda gib: monkeypatch.setattr(launch, "free_memory", lambda cfg: gib * GIB)
+    return lambda gib: monkeypatch.setattr(launch, "free_memory", lambda: gib * GIB)
 
 
 def chosen(cfg):

@@ -32,6 +32,9 @@ from nanorl.weights.checkpoints import checkpoints, step_of
 ROOT = Path(__file__).parents[2]
 PATHS = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests/support'}"}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REWARDED = "grpo ppo dr-grpo gspo rloo dapo curriculum moving-reference expert-iteration".split()
+REWARDED += ["gdpo", "replay", "self-distillation"]
+EVEN = "def even(completion, row):\n    return len(completion) % 2 == 0\n"
 VOWELS = "def vowels(completion, row):\n    return sum(map(completion.count, 'aeiouAEIOU')) / 4\n"
 
 
@@ -155,10 +158,12 @@ def sums(count=11):
 def job(algo, model, count=11):
     """Flags for a small run of `algo` on `sums`, whose files are written here."""
     write_rows("sums.jsonl", sums(count))
-    Path("reward.py").write_text(VOWELS)
+    Path("reward.py").write_text(VOWELS + EVEN)
     flags = f"--algo {algo} --model {model} --data sums.jsonl --batch-size 4 --lr 1e-3 --max-new-tokens 6"
-    if algo in "grpo ppo dr-grpo gspo rloo dapo curriculum moving-reference expert-iteration".split():
+    if algo in REWARDED:
         flags += " --reward reward.py:vowels --group-size 4"
+    if algo in ("gdpo", "self-distillation"):
+        flags += " --reward reward.py:even"
     if algo.startswith("distill"):
         flags += f" --teacher {hf_model('teacher', 'llama', hidden_size=48, vocab_size=272)[1]}"
     return flags

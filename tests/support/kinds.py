@@ -13,7 +13,7 @@ from nanorl.train import ALGORITHMS
 
 BUILT_IN = dict(ALGORITHMS)
 EXAMPLES = [path.stem for path in sorted(ROOT.glob("docs/examples/*.py")) if "ALGORITHMS" in path.read_text()]
-PASS_AT_K = "--eval-samples 2 --keep-best pass@1"
+PASS_AT_K = "--eval-samples 2 --keep-best pass@1 --reward reward.py:even"
 # Each has an algorithm, more flags and, if not the fresh model, an environment or a family of transformers.
 KINDS = {algo: (algo, "") for algo in BUILT_IN} | {name: (name, "") for name in EXAMPLES}
 KINDS |= {

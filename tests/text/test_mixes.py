@@ -104,7 +104,7 @@ def test_a_reward_keeps_its_name_and_files_with_one_stem_keep_their_paths(mix):
     Path("x").mkdir()
     for path, count in [("style.jsonl", 1), ("x/big.jsonl", 2)]:
         write_rows(path, sums(count))
-    Path("reward.py").write_text("def one(completion, row):\n    return 1\n")
+    Path("reward.py").write_text("def one(completion, row):\n    return True\n")
     flags = "--steps 0 --max-new-tokens 4 --reward style reward.py:one --eval-samples 2"
     (line,) = fit(mix, flags, "--eval-data style.jsonl big.jsonl x/big.jsonl")
     assert line["eval/reward/style"] == approx(line["eval/reward"] - 1) and line["eval/reward/one/style"] == 1

@@ -317,7 +317,7 @@ def test_approx_kl_and_clip_fraction_cover_every_update(fresh, monkeypatch):
 def test_explained_variance(fresh):
     run, state, folder = setup_with_folder(job("ppo", fresh), "--passes 1")
     nudge_(state.params)
-    folder.world.rewards = {"r": lambda *_: [None, *np.linspace(-1, 2, 15)]}
+    folder.world.rewards = {"vowels": lambda *_: [None, *np.linspace(-1, 2, 15)]}
     with torch.no_grad():
         updates, logged = run.algo.prepare(run, state.params, take(run.data, np.arange(4)), 0)
     values, returns = (

@@ -48,7 +48,8 @@ def test_training_keeps_the_sampled_ids_and_only_rewards_see_text():
     rewards = {"spy": lambda texts, rows: seen.extend(zip(texts, rows)) or [0.0] * len(texts)}
     run = with_sampler(with_world(run, rewards=rewards), lambda *_: [[Reply([x, y, end], [0.0] * 3, True)] * 4] * 4)
     assert xy and prepare(run, state)[0][0].targets.tolist() == [x, y, end] * 16
-    assert seen[0][0] == "xy" and seen[0][1].keys() == {"text", "prompt", "completion", "chosen", "rejected", "cut_off"}
+    assert seen[0][0] == seen[0][1].pop("final_reply") == "xy"
+    assert seen[0][1].keys() == {"text", "prompt", "completion", "chosen", "rejected", "cut_off"}
 
 
 def test_flat_groups_get_no_backward_pass_but_count_in_the_mean(fresh):

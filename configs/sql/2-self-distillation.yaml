@@ -1,0 +1,13 @@
+# Beside GRPO, and from the same start. Run it with docs/examples/self_distillation.py.
+algo: self-distillation
+model: runs/sql/sft
+data: dataset/sql/problems.jsonl
+eval-data: dataset/sql/held-out.jsonl
+reward: configs/sql/check.py:sql
+out: runs/sql/self-distillation
+lora-rank: 16
+steps: 30
+batch-size: 8
+group-size: 6
+temperature: 1.0
+max-new-tokens: 32
