@@ -10,7 +10,8 @@ from nanorl.io.files import publish
 from nanorl.io.terminal import run_main
 from nanorl.runtime.flags import given_flags
 from nanorl.text.formats import read_rows
-from nanorl.text.rows import REASONING_KEYS, as_text, chat_of, with_columns
+from nanorl.text.messages import REASONING_KEYS, as_text, chat_of
+from nanorl.text.rows import with_columns
 from nanorl.text.tasks import task_files
 from nanorl.text.tokenizer import train_tokenizer, write_tokenizer
 

@@ -56,6 +56,8 @@ class Data:
     """A Jinja file in place of the model's template. The export carries it."""
     template_args: dict | None = None
     """Arguments for the chat template, such as '{enable_thinking: false}'. A row's chat_template_kwargs win."""
+    date: str | None = None
+    """The day that a chat template gets as today, such as 2026-01-31. By default, the day on which the run began."""
     system: str | None = None
     """The system message of rows that have none."""
     special_tokens: bool = False

@@ -61,7 +61,7 @@ class Flags(Config):
     """A new JSONL file for the answers to --data, which nanorl.show prints."""
 
 
-AS_IN_TRAINING = "system top_k top_p seed columns chat_template template_args special_tokens".split()
+AS_IN_TRAINING = "system date top_k top_p seed columns chat_template template_args special_tokens".split()
 AS_IN_TRAINING += "eval_samples env max_turns reward_workers reward_clip reward_weights model_impl base".split()
 
 

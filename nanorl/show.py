@@ -1,5 +1,6 @@
 """Print a step's episodes, by group and turn by turn: python -m nanorl.show runs/NAME [--step N] [--eval]."""
 
+import json
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +13,7 @@ from nanorl.io.terminal import run_main, say
 from nanorl.runtime.flags import given_flags
 from nanorl.runtime.folder import EVAL_LOG, SAMPLES_LOG
 from nanorl.runtime.report import summary, whole_lines
+from nanorl.text.messages import REASONING_KEYS
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ def records_of(path: Path, step: int | None) -> list[dict]:
 
 def show_messages(messages: list[dict]) -> None:
     for message in messages:
-        for number, line in enumerate(message["content"].split("\n")):
+        thoughts = [f"({key}) {message[key]}" for key in REASONING_KEYS if key in message]
+        calls = [f"(call) {json.dumps(call['function'], ensure_ascii=False)}" for call in message.get("tool_calls", [])]
+        for number, line in enumerate("\n".join(filter(None, [*thoughts, message["content"], *calls])).split("\n")):
             say(f"  {'' if number else message['role']:9} │ {line}")
 
 

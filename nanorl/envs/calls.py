@@ -5,9 +5,9 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir, contextmanager, suppress
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
 from functools import cache
-from threading import Event, Thread
+from threading import Event, Thread, current_thread
 from typing import Any, NamedTuple
 
 from nanorl.errors import UserError
@@ -88,8 +88,12 @@ def try_all(calls: list[Call], workers: int | None, give_up: bool = True) -> lis
         finally:
             finished.add(id(call))
 
+    def in_this_folder() -> AbstractContextManager:
+        """Undoes any os.chdir in the user's code. A daemon may outlive the run, and must not undo the program's own."""
+        return nullcontext() if current_thread().daemon else chdir(".")
+
     def attempt_here(call: Call) -> Any:
-        with chdir("."):
+        with in_this_folder():
             return attempt(call)
 
     def oldest() -> str:
@@ -97,7 +101,7 @@ def try_all(calls: list[Call], workers: int | None, give_up: bool = True) -> lis
         name = getattr(call.function, "__qualname__", type(call.function).__name__)
         return f"your reward or environment, {name}, {call.about!s:.200}"
 
-    with waiting_for(oldest), outside_any_loop(), chdir("."):  # which undoes any os.chdir in the user's code
+    with waiting_for(oldest), outside_any_loop(), in_this_folder():
         if workers == 1:
             return [attempt_here(call) for call in calls]
         event_loop()  # made now, or several threads might each make one

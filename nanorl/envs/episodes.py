@@ -32,8 +32,9 @@ from nanorl.io.terminal import GRACE, say
 from nanorl.losses import IGNORE
 from nanorl.run import Episode, Episodes, Example, Respond, Run, Turns
 from nanorl.text.chat import observation_ids, prompt_ids
-from nanorl.text.replies import reply_reader
-from nanorl.text.rows import MAX_ROW, as_message, has_prompt, prompt_of
+from nanorl.text.messages import as_message, has_prompt, prompt_of
+from nanorl.text.replies import final_reply
+from nanorl.text.rows import MAX_ROW
 from nanorl.text.tokenizer import Tokenizer, decode
 
 
@@ -172,7 +173,8 @@ def with_outcome(episode: TextEpisode, outcome: Outcome, row: dict, tokenizer: T
     episode = replace(episode, score=episode.score | outcome.score | total, numbers=episode.numbers | sums)
     if outcome.done or episode.cut_off:
         return episode
-    seen = None if is_far_too_long(outcome.messages, cfg) else observation_ids(tokenizer, row, outcome.messages)
+    reply = episode.messages[-1]["content"]
+    seen = None if is_far_too_long(outcome.messages, cfg) else observation_ids(tokenizer, row, outcome.messages, reply)
     if episode.turns == cfg.max_turns or seen is None or len(episode.ids) + len(seen) > cfg.max_len:
         return replace(episode, cut_off=True, out_of_turns=episode.turns == cfg.max_turns)
     ids, labels = episode.ids + seen, episode.labels + [IGNORE] * len(seen)
@@ -256,7 +258,7 @@ def grade(world: World, run: Run, examples: list[Example], episodes: Episodes) -
 def reward_records(world: World, run: Run, examples: list[Example], episodes: list) -> Records:
     """Rewards get the last reply and the row, to which "cut_off", "final_reply" and with --env "episode" are added."""
     records: Records = [[] for _ in examples]
-    scored, rows, words_of = [], [], reply_reader(world.tokenizer)
+    scored, rows = [], []
     for example, group, its_records in zip(examples, episodes, records, strict=True):
         for episode in group:
             row, prompt = example.row, example.samples[0].ids.tolist()
@@ -272,7 +274,7 @@ def reward_records(world: World, run: Run, examples: list[Example], episodes: li
             record |= dict(finished=not episode.cut_off, truncated=episode.cut_off and not episode.out_of_turns)
             record |= (dict(turns=episode.turns, env=episode.numbers) if world.env else {}) | chat
             scored.append((record, episode))
-            final = words_of(episode.before_reply, record["reply"])
+            final = final_reply(world.tokenizer.chat, episode.before_reply, record["reply"])
             rows.append(row | chat | {"cut_off": episode.ids[-1] not in world.tokenizer.stops, "final_reply": final})
     for (record, episode), scores in zip(scored, score(world.rewards, [record["reply"] for record, _ in scored], rows)):
         record |= combined(({"env": episode.score} if world.env else {}) | scores, run.reward_weights)

@@ -14,8 +14,8 @@ from nanorl.envs import math_worker
 from nanorl.envs.math_worker import same_number
 from nanorl.errors import UserError, require
 from nanorl.io.terminal import import_extra, say
+from nanorl.text.messages import as_text
 from nanorl.text.replies import without_reasoning
-from nanorl.text.rows import as_text
 
 # ── Numbers as people write them. What is not plainly one number is not read as one ──
 

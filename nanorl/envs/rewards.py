@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nanorl.compute import Compute
-from nanorl.config import Config, Rollouts
+from nanorl.config import Config
 from nanorl.envs.calls import Call, CallInfo, call_all
 from nanorl.envs.graders import CJK, math_rewards, number_reward, task_reward
 from nanorl.errors import blame, require
@@ -22,7 +22,8 @@ from nanorl.io.terminal import say
 from nanorl.model import Model, Params
 from nanorl.packing import pack
 from nanorl.text.chat import scored_sample
-from nanorl.text.rows import LEFT_OUT, collecting_remarks, prompt_of, tools_of
+from nanorl.text.messages import prompt_of, tools_of
+from nanorl.text.remarks import LEFT_OUT, collecting_remarks
 from nanorl.weights.configs import is_classifier
 from nanorl.weights.hf import ModelSpec, Origins, fingerprint, frozen, open_model, read_weights
 
@@ -81,10 +82,11 @@ def call_each(function: Callable, completions: list[str], rows: list[dict], work
     return call_all(calls, workers)
 
 
-def model_reward(source: ModelSpec, weights: Params, compute: Compute, cfg: Rollouts) -> Reward:
+def model_reward(source: ModelSpec, weights: Params, compute: Compute, cfg: Config) -> Reward:
     """A classifier's score for each chat, in its own tokens and template, clamped to ±--reward-clip."""
     eager = Compute(replace(compute.layout, fixed=False), compute.dtype)  # uncompiled, since the lengths are unknown
     model, tokenizer = Model(source.arch, frozen(weights, compute)), source.tokenizer
+    tokenizer = replace(tokenizer, date=cfg.date or tokenizer.date)
     warn_once, clip = cache(say), cfg.reward_clip or math.inf
 
     def reward(completions: list[str], rows: list[dict]) -> list:

@@ -10,5 +10,6 @@ from nanorl.runtime.report import reporter
 from nanorl.step import draw, take, whole_batch
 from nanorl.text.chat import prompt_ids
 from nanorl.text.encoders import encode_answer, encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
+from nanorl.text.messages import prompt_of
+from nanorl.text.remarks import Drop
 from nanorl.text.replies import without_reasoning
-from nanorl.text.rows import Drop, prompt_of

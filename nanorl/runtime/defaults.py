@@ -15,7 +15,7 @@ from nanorl.lora import USUAL_RMS
 from nanorl.model import Params
 from nanorl.rollout import Sampler
 from nanorl.run import Algorithm
-from nanorl.text.tokenizer import Tokenizer, render
+from nanorl.text.tokenizer import Tokenizer
 from nanorl.weights.hf import ModelSpec
 
 LONGEST = 32768  # the default --max-len of a model whose context is longer
@@ -45,8 +45,8 @@ def sampler_for(cfg: Config, source: ModelSpec, vocab: int) -> Sampler:
 
 def reply_room(tokenizer: Tokenizer) -> int:
     """A template thinks if it has a place for reasoning, and the prompt does not close that place."""
-    prompt = render(tokenizer, [{"role": "user", "content": "?"}], generate=True)
-    return 4096 if re.search(r"think\b|thinking|reasoning", tokenizer.template) and "</think>" not in prompt else 1024
+    thinks = re.search(r"think\b|thinking|reasoning", tokenizer.template) and "</think>" not in tokenizer.chat.header
+    return 4096 if thinks else 1024
 
 
 def for_model(cfg: Config, kept: dict, algo: Algorithm, source: ModelSpec) -> Config:

@@ -37,7 +37,7 @@ from nanorl.runtime.report import append, summary
 from nanorl.runtime.result import MEASURES
 from nanorl.step import Terms, loss_denominator, take, weighted_sum
 from nanorl.text.dataset import Dataset
-from nanorl.text.rows import has_prompt, prompt_of
+from nanorl.text.messages import has_prompt, prompt_of
 from nanorl.trees import Tree, copy_of, nodes, outline, rebuild, tensors_of, types_of
 
 EVALUATION = 2**32 - 1  # in place of a step, for the random numbers

@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Container, Iterable
 from dataclasses import asdict, fields, make_dataclass
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from types import GenericAlias, NoneType, UnionType
@@ -31,7 +32,7 @@ from nanorl.text.formats import format_of
 
 GROUPS = {group.__name__.lower(): group for group in reversed(Config.__bases__)}
 TYPES = {field.name: field.type for group in GROUPS.values() for field in fields(group)}
-DERIVED: tuple = ("lr", "warmup", "max_len", "max_new_tokens", "balance")  # see defaults.py
+DERIVED: tuple = ("lr", "warmup", "max_len", "max_new_tokens", "balance", "date")  # see defaults.py
 DERIVED += ("micro_tokens", "recompute", "decode_rows")  # and memory.py
 CHANGED = ("base_lr", "batch_size", "reward_clip")  # defaults that a release has changed. A resumed run keeps its own
 RATES = {"lr", "base_lr"}
@@ -295,6 +296,8 @@ def check_values(cfg: Config) -> None:
     one_each = len(cfg.reward_weights) in (0, len(cfg.reward)) and math.isfinite(sum(cfg.reward_weights))
     require(one_each, f"--reward-weights needs one finite number for each --reward: {len(cfg.reward)}")
     require(cfg.data or not cfg.columns, "--columns needs --data")
+    with blame("--date", ValueError):
+        datetime.fromisoformat(cfg.date or "2026-01-31")
     with blame("--system is not UTF-8", UnicodeError):
         f"{cfg.system}".encode()
 

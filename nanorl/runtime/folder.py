@@ -174,6 +174,10 @@ def check_same_run(run: Run, folder: Folder, saved: dict) -> None:
         today = {identity_before_0_3(file.path, run.cfg): file.info["identity"] for file in folder.data.files}
         identity["data"] = [today.get(then, then) for then in identity["data"]]
     others = [key for key, value in identity.items() if folder.identity.get(key, value) != value]
+    if "date" not in saved["settings"]:  # its release read some rows differently
+        others = [key for key in others if key != "examples"]
+        if saved["version"] and has_chats(run.algo, folder.data, folder.source.tokenizer):
+            say("warning: an earlier release started this run, and read some chats differently. See docs/changelog.md.")
     require(others != ["examples"], f"{out} holds a run whose data was encoded to other examples. {OTHER_EXAMPLES}")
     named = ", ".join(f"--{flags.get(key, key)}" for key in others if key != "examples")
     refusal = f"{out} holds a run with another {named}; choose another --out"

@@ -21,11 +21,12 @@ from nanorl.errors import blame, require
 from nanorl.io.files import digest
 from nanorl.io.terminal import EXPECTED, say
 from nanorl.run import Algorithm
-from nanorl.text.chat import THINK
 from nanorl.text.dataset import Dataset, open_dataset, read_example, repeated, split_off, without
 from nanorl.text.encoders import Reading, encode_prompt, is_prompt
 from nanorl.text.formats import read_rows
-from nanorl.text.rows import FILLED, has_prompt, prompt_of, with_columns
+from nanorl.text.messages import has_prompt, prompt_of
+from nanorl.text.rendering import THINK
+from nanorl.text.rows import FILLED, with_columns
 from nanorl.text.tasks import HELD_OUT_ROWS, rows_file, task_files
 from nanorl.text.tokenizer import Tokenizer, decode, qwen2_would_differ, with_template
 from nanorl.weights.checkpoints import is_checkpoint
@@ -34,8 +35,9 @@ from nanorl.weights.hf import ModelSpec, Origins, end_ids, on_hub, open_model, s
 
 
 def with_chat_flags(source: ModelSpec, cfg: Config) -> ModelSpec:
-    """`source`, whose tokenizer follows --chat-template, --template-args and --special-tokens."""
+    """`source`, whose tokenizer follows --chat-template, --template-args, --special-tokens and --date."""
     tokenizer = replace(source.tokenizer, args=cfg.template_args or {}, parse_special=cfg.special_tokens)
+    tokenizer = replace(tokenizer, date=cfg.date or tokenizer.date)
     if cfg.chat_template:
         with blame(cfg.chat_template, UnicodeError):
             tokenizer = with_template(tokenizer, Path(cfg.chat_template).read_text("utf-8-sig"))

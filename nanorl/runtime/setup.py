@@ -1,6 +1,7 @@
 """Setting up a run from its settings. Cheap checks come before long work."""
 
 import ctypes
+import datetime
 import math
 import platform
 from dataclasses import replace
@@ -41,7 +42,7 @@ from nanorl.runtime.inputs import (
 )
 from nanorl.step import steps_per_epoch
 from nanorl.text.encoders import is_prompt
-from nanorl.text.rows import has_prompt
+from nanorl.text.messages import has_prompt
 from nanorl.text.tokenizer import decode
 from nanorl.trees import copy_of, outline
 from nanorl.weights.checkpoints import last_saved
@@ -85,8 +86,9 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None) -> tuple[Run, Fol
     check_flags(cfg, algo)
     saved, given = last_saved(cfg.out), functions or {}
     origins = {name: origin for name, origin in saved.get("origins", {}).items() if on_hub(origin)}
-    source, teacher = open_policy_and_teacher(cfg, algo, origins)
     not_given, (cfg, kept) = cfg.automatic, as_started(cfg, saved)
+    cfg = replace(cfg, date=cfg.date or gather(str(datetime.date.today()))[0])  # machines may differ in their day
+    source, teacher = open_policy_and_teacher(cfg, algo, origins)
     cfg = for_model(cfg, kept, algo, source)
     inputs: dict[str, str] = {}
     rewards = load_rewards(cfg, choose_compute(cfg), given, origins, inputs)

@@ -9,7 +9,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, suppress
+from contextlib import chdir, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -29,7 +29,9 @@ from nanorl.io.terminal import say
 from nanorl.packing import Group, Sample, packed_length
 from nanorl.text.encoders import OVERLONG, OWN_ENCODERS, Encoder, Reading, encode_row, encode_with, is_prompt
 from nanorl.text.formats import contents_digest, format_of, read_rows
-from nanorl.text.rows import MAX_ROW, UNUSED_KEY, Drop, collecting_remarks, comparable, has_any, prompt_of, with_columns
+from nanorl.text.messages import comparable, prompt_of
+from nanorl.text.remarks import UNUSED_KEY, Drop, collecting_remarks
+from nanorl.text.rows import MAX_ROW, has_any, with_columns
 from nanorl.text.tasks import is_task
 
 CHUNK = 2**17  # characters that a worker encodes at a time
@@ -205,6 +207,7 @@ def all_that_encodes(reading: Reading) -> list:
     here, t = Path(__file__).parent, reading.tokenizer
     code = [name_of(reading.encode), *map(digest, [*sorted(here.glob("*.py")), here.parent / "packing.py"])]
     words = [t.backend.to_str(), t.template, t.named, t.stops, t.pad, t.trailer, t.late, t.other_templates]
+    words += [t.date] * ("strftime_now" in str(words[1:]))
     return [code, words, reading.tools, reading.resets, bool(reading.cfg.env), keeps_rows(reading.cfg)]
 
 
@@ -298,7 +301,7 @@ def encode_chunk(reading: Reading, chunk: list[tuple[str, dict]]) -> EncodedFile
     tokens, index, rows, at = [np.zeros((0, 2), np.int32)], [], bytearray(), 0
     info: dict = {"remarks": [], "digests": bytearray(), "extra": {}}
     for where, row in chunk:
-        with blame(where, UnicodeError, KeyError), chdir("."):
+        with blame(where, UnicodeError, KeyError), nullcontext() if reading.encode in OWN_ENCODERS else chdir("."):
             examples, remarks = encode_row(row, reading)
         info["remarks"] += [(text, where) for text in sorted(remarks)]
         for group in examples:

@@ -4,34 +4,23 @@ An encoder is any callable. It returns a list of groups, each a list of any numb
 A group is one example of a batch. A group in which no token is trained is a prompt.
 """
 
+import json
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from nanorl.config import Config
-from nanorl.errors import blame, require
+from nanorl.errors import UserError, blame, require
 from nanorl.io.terminal import users_code
 from nanorl.losses import IGNORE
-from nanorl.packing import Group, Sample, as_sample, shared_length
+from nanorl.packing import Group, Sample, as_sample
 from nanorl.text.chat import chat_ids, chat_sample, scored_sample, text_ids
-from nanorl.text.rows import (
-    UNUSED_KEY,
-    Drop,
-    Row,
-    as_text,
-    chat_of,
-    collecting_remarks,
-    has_prompt,
-    is_empty,
-    pair_of,
-    prompt_of,
-    respelled,
-    tools_of,
-    unknown_layout,
-    unused,
-    with_columns,
-)
+from nanorl.text.messages import as_text, chat_of, has_prompt, is_empty, pair_of, prompt_of, tools_of
+from nanorl.text.remarks import UNUSED_KEY, Drop, collecting_remarks
+from nanorl.text.rows import Row, UnknownLayout, respelled, unused, with_columns
 from nanorl.text.tokenizer import Tokenizer, for_row
 
 Encoder = Callable[[dict, Tokenizer, int], list[Group]]
@@ -41,7 +30,7 @@ OVERLONG = "is over --max-len"
 def encode_text(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     """A document in chunks. They overlap by one token, so each token but the first is trained exactly once."""
     if "text" not in row:
-        raise unknown_layout(row, 'pretraining expects "text"', "text")
+        raise UnknownLayout(row, 'pretraining expects "text"', "text")
     if not (text := as_text(row["text"], '"text"')):
         raise Drop("the text is empty")
     ids = text_ids(tokenizer, text)
@@ -53,7 +42,7 @@ def encode_chat(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     messages = chat_of(row)
     answers = [message for message in messages if message["role"] == "assistant"]
     require(answers, "the chat has no assistant message")
-    sample = answered(chat_sample(tokenizer, messages, tools_of(row, messages)))
+    sample = chat_sample(tokenizer, messages, tools_of(row, messages))
     if all(is_empty(answer) for answer in answers if answer.get("loss") is not False):
         raise Drop("the answer is empty")
     if tokenizer.trailer is not None:
@@ -62,29 +51,17 @@ def encode_chat(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     return [[sample]]
 
 
-def answered(sample: Sample) -> Sample:
-    if is_prompt([sample]):
-        raise Drop("the row says that its answer is not to be trained")
-    return sample
-
-
 def encode_answer(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     """A chat in which only the last message trains, for a label that is about that answer alone."""
     messages = chat_of(row)
     require(messages[-1]["role"] == "assistant", "the chat does not end with an assistant message")
-    return [[answered(chat_sample(tokenizer, messages, tools_of(row, messages), first=len(messages) - 1))]]
+    return [[chat_sample(tokenizer, messages, tools_of(row, messages), first=len(messages) - 1)]]
 
 
 def encode_pair(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
-    """Chosen and rejected. Where a token straddles the prompt's end on one side, both sides train from there."""
+    """Chosen and rejected, each trained from the first message in which they differ."""
     *chats, common = pair_of(row)
-    pair = [answered(chat_sample(tokenizer, chat, tools_of(row, chat), first=common)) for chat in chats]
-    prompt = shared_length(pair) + 1
-    starts = [int(np.argmax(sample.labels != IGNORE)) for sample in pair]
-    if max(starts) <= prompt + 2:  # further apart, the template itself shows the two prompts differently
-        for sample, start in zip(pair, starts):
-            sample.labels[prompt:start] = sample.ids[prompt:start]
-    return [pair]
+    return [[chat_sample(tokenizer, chat, tools_of(row, chat), first=common) for chat in chats]]
 
 
 def encode_scored_pair(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
@@ -194,6 +171,8 @@ def encode_row(raw: dict, reading: Reading) -> tuple[list[Group], set[str]]:
         cut = [truncate(group, cfg.max_len) for group in groups]
     except Drop as reason:
         return [], {f"dropped, since {reason}"}
+    except UnknownLayout as error:
+        raise UserError(f"{error}{hint(raw, error.guesses, reading)}") from error
     if too_long:
         remarks.add("cut to --max-len")
     spellings = respelled(raw, cfg.columns) | (cfg.columns or {})
@@ -201,3 +180,18 @@ def encode_row(raw: dict, reading: Reading) -> tuple[list[Group], set[str]]:
     fate = "which only rewards see" if any(map(is_prompt, groups)) else "which is not used"
     remarks |= {f'{UNUSED_KEY} "{path}", {fate}' for path in unused(raw, used)}
     return cut, remarks
+
+
+def hint(raw: dict, guesses: list[dict], reading: Reading) -> str:
+    """What to do about a row of an unknown layout. Only what has been tried on the row, and works, is said."""
+    given = reading.cfg.columns or {}
+
+    def works(encode: Encoder, columns: dict) -> bool:
+        with suppress(UserError, Drop), collecting_remarks():
+            return bool(encode(with_columns(raw, columns, reading.cfg.system), reading.tokenizer, 2**31))
+        return False
+
+    columns = next((given | guess for guess in guesses if works(reading.encode, given | guess)), {})
+    named = re.sub(r'"([a-zA-Z_]\w*)"', r"\1", json.dumps(columns, ensure_ascii=False))
+    advice = ". To train its text, use --algo pretrain" * works(encode_text, given)
+    return advice + f". Name its keys, as in --columns '{named}'" * bool(columns)

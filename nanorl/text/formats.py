@@ -20,6 +20,7 @@ import numpy as np
 from nanorl.errors import UserError, blame, require
 from nanorl.io.files import digest
 from nanorl.io.terminal import import_extra
+from nanorl.text.messages import is_message
 from nanorl.text.rows import KEYS, MAX_ROW, TOO_LONG, Values, as_plain, parse, unique_keys, utf8
 
 DOCUMENT = 2**21  # characters of a text file that make one row
@@ -31,6 +32,7 @@ HELD_OUT = r"(?i)(?<![a-z])(test|testing|eval|evaluation|val|valid|validation|de
 
 def read_rows(path: str) -> Iterator[tuple[str, dict, int]]:
     for where, row, size in read_values(path):
+        row = {"messages": row} if isinstance(row, list) and any(map(is_message, row)) else row
         require(isinstance(row, dict), f"{where}: a row must be a JSON object, not {type(row).__name__}")
         require(size <= MAX_ROW, f"{where}: {TOO_LONG}")
         by_column = row and all(map(is_column, row.values())) and ending_of(path) == ".json"
@@ -94,8 +96,11 @@ def arrow_digest(spec: str) -> str:
 
 
 def json_rows(path: str, file: TextIO) -> Values:
-    """An object on each line, one array, or objects that are indented over many lines."""
-    spread = re.match(r"\s*(\[|\{ *\n)", file.read(4096))
+    """An object or a chat on each line, one array, or objects that are indented over many lines."""
+    spread = re.match(r"\s*(\[|\{ *\n)", start := file.read(4096))
+    with suppress(UserError):
+        if spread and any(map(is_message, parse((start + file.readline(MAX_ROW)).lstrip().partition("\n")[0]))):
+            spread = None
     file.seek(0)
     if spread:
         yield from json_items(path, file, array=spread[1] == "[")

@@ -1,20 +1,9 @@
-"""From a sampled reply to the words that it has for the user: no reasoning, and no tool calls.
-
-The markers are the chat template's own. They are found by rendering made-up answers, and seeing what surrounds them.
-"""
+"""Reading a sampled reply by its chat template's own markers: its words for the user, and the tools that it calls."""
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
-from os.path import commonprefix
+from functools import lru_cache
 
-from nanorl.errors import UserError
-from nanorl.text.rows import REASONING_KEYS
-from nanorl.text.tokenizer import Tokenizer, render
-
-TAG = r"<[^<>\n]+>|\[/?[A-Z_]+]"
-QUESTION, ANSWER = {"role": "user", "content": "[what]"}, {"role": "assistant", "content": "[so]"}
-CALL = {"id": "call12345", "type": "function", "function": {"name": "[tool]", "arguments": {"key": "value"}}}
+from nanorl.text.template import ANSWER, QUESTION, TAG, Template, calling
 
 
 def without_reasoning(text: str) -> str:
@@ -22,40 +11,28 @@ def without_reasoning(text: str) -> str:
     return re.sub(r"(?s)<think>.*?(</think>|\Z)", "\n", text).rpartition("</think>")[2]
 
 
-def shown(tokenizer: Tokenizer, *messages: dict, generate: bool = False) -> str:
-    """What follows a made-up question. It is empty if the template refuses these messages."""
-    with suppress(UserError):
-        return render(tokenizer, [QUESTION, *messages], generate=generate).partition("[what]")[2]
-    return ""
-
-
-def opening(text: str, plain: str, word: str) -> str:
-    """What comes before `word`, from the start of the marker in which `text` parts from the `plain` answer."""
-    before = text[: text.index(word)]
-    return before[max(before.rfind(start, 0, len(commonprefix([before, plain])) + 1) for start in "<[{ ") :].strip()
-
-
-def reply_reader(tokenizer: Tokenizer) -> Callable[[str, str], str]:
-    """Gives the function from a reply, and the end of the text `before` it, to its words."""
-    plain, why = shown(tokenizer, ANSWER), dict.fromkeys(REASONING_KEYS, "[why]")
-    calling = ANSWER | {"content": "", "tool_calls": [CALL]}
-    asides = [("<think>", "</think>")]  # what opens each, and what closes it, if anything but the reply's end does
-    if "[why]" in (text := shown(tokenizer, ANSWER | why)):
-        asides.append((opening(text, plain, "[why]"), text.partition("[why]")[2].partition("[so]")[0].strip()))
-    elif "[why]" in (text := shown(tokenizer, calling | why)):  # as Gemma 4's first templates have it
-        asides.append((opening(text, plain, "[why]"), re.findall(TAG, text.partition("[why]")[2])[0]))
-    if "[tool]" in (text := shown(tokenizer, calling)):
+@lru_cache
+def asides(template: Template) -> re.Pattern:
+    """Finds reasoning and calls. A call lies between the tags that a plain answer lacks, or else goes to the end."""
+    pairs, plain = dict(template.thoughts), template.shown(ANSWER) + "".join(template.stops)
+    if "[tool]" in (text := template.shown(calling("[tool]"))):
         tags = [tag for tag in re.findall(TAG, text) if tag not in plain and "[tool]" not in tag]
-        tags = [tag for tag in tags if tokenizer.special.get(tag) not in tokenizer.stops]
-        asides.append((tags[0], tags[-1] * (len(tags) > 1)) if tags else (opening(text, plain, "[tool]"), ""))
-    aside = "|".join(f"{re.escape(start)}.*?({re.escape(end) or '$^'}|\\Z)" for start, end in asides)
-    header = plain.removeprefix(shown(tokenizer, generate=True)).partition("[so]")[0]
-    history = shown(tokenizer, ANSWER, QUESTION).partition("[so]")
+        pairs[tags[0] if tags else template.opening(text, "[tool]")] = "".join(tags[1:][-1:])
+    return re.compile("|".join(rf"{re.escape(a)}.*?({re.escape(b) or '(?!)'}|\Z)" for a, b in pairs.items() if a), re.S)
 
-    def words(before: str, reply: str) -> str:
-        opened = next((start for start, _ in asides if before.rstrip().endswith(start)), "")
-        text = without_reasoning(re.sub(f"(?s){aside}", "\n", opened + reply)).strip().removeprefix(header.strip())
-        kept = shown(tokenizer, ANSWER | {"content": text}, QUESTION)  # it may cut reasoning that it never writes
-        return (kept.removeprefix(history[0]).removesuffix(history[2]) if kept and history[1] else text).strip()
 
-    return words
+def final_reply(template: Template, prompt: str, reply: str) -> str:
+    """The reply without its reasoning and its calls. Only the end of the `prompt` matters."""
+    text = without_reasoning(asides(template).sub("\n", template.open_thought(prompt) + reply)).strip()
+    before, _, after = template.shown(ANSWER).removeprefix(template.header).partition("[so]")
+    closing = after.partition("".join(template.stops[:1]) or "\n")[0]
+    text = text.removeprefix(before.strip()).removesuffix(closing.strip())
+    before, found, after = template.shown(ANSWER, QUESTION).partition("[so]")
+    kept = template.shown(ANSWER | {"content": text}, QUESTION)  # it may cut reasoning that it never writes itself
+    return (kept.removeprefix(before).removesuffix(after) if kept and found else text).strip()
+
+
+def called_tools(template: Template, reply: str) -> list[str]:
+    """The words that stand where the template puts a tool's name. The last of them are those of the reply's calls."""
+    before = re.split(r"(?=[<[{ ])", template.shown(calling("[tool]")).partition("[tool]")[0])[-1]
+    return re.findall(rf"{re.escape(before)}([\w.-]+)", template.header + reply)

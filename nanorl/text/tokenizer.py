@@ -1,25 +1,23 @@
 """A tokenizer with its chat template: read from a Hugging Face folder, written to one, or trained on text."""
 
-import copy
+import datetime
 import json
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from datetime import datetime
-from functools import cache, cached_property
-from os.path import commonprefix
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from jinja2 import Template, ext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from nanorl.errors import blame, require
 from nanorl.io.files import read_json, write_json
-from nanorl.text.rows import REASONING_KEYS, as_json, remark
+from nanorl.text.messages import as_json
+from nanorl.text.remarks import remark
+from nanorl.text.template import ANSWER, Template, any_of, template_for
 
 TEMPLATES = "additional_chat_templates"
 # These are exported as they came. llama.cpp and Ollama read SentencePiece's, and a vision tower needs its processor's.
@@ -48,6 +46,7 @@ class Tokenizer:
     note: str = ""  # what the user should be told about it
     late: tuple[str, ...] = ()  # tokens that tokenizer.json lacks and tokenizer_config.json adds
     args: dict = field(default_factory=dict)  # for the template
+    date: str = field(default_factory=lambda: str(datetime.date.today()))  # for a template that writes today's
     parse_special: bool = False  # whether text such as <|im_end|> in the data is encoded as the special token
     other_templates: dict[str, str] = field(default_factory=dict)  # by name. "tool_use" is for chats with tools
     files: dict[str, bytes] = field(default_factory=dict, repr=False)  # the contents of COPIED
@@ -82,85 +81,54 @@ class Tokenizer:
         return self.special[token]
 
     @cached_property
-    def jinja(self) -> Template:
-        return compiled_template(self.template)
+    def markers(self) -> re.Pattern:
+        """Finds the special tokens in a text."""
+        return any_of(*self.special)
 
     @cached_property
-    def turn_markers(self) -> tuple[str, str]:
-        """The text that opens an assistant turn and the token that ends it, found by rendering a made-up chat."""
-        chat = [{"role": role, "content": f"[turn {i}]"} for i, role in enumerate(["user", "assistant"] * 2)]
-        whole, prompt = render(self, chat), render(self, chat[:1], generate=True)
-        require(all(message["content"] in whole for message in chat), "the chat template does not show plain text")
-        _, between, *_, last = re.split(r"\[turn \d]", whole)
-        start = len(commonprefix([prompt, render(self, chat[:1])]))
-        ends = [token for token in self.special if token in last]
-        require(ends, "the chat template ends an assistant turn with no special token, so replies could never stop")
-        return commonprefix([prompt, whole])[start:] or between, min(ends, key=last.index)
-
-    @cached_property
-    def reasoning_keys(self) -> set[str]:
-        """The keys under which the template shows a last turn's reasoning. "content" stands for a <think> block."""
-        places = dict.fromkeys(REASONING_KEYS, "[why]") | {"content": "<think>\n[why]\n</think>\n\n[so]"}
-        question, answer = {"role": "user", "content": "[what]"}, {"role": "assistant", "content": "[so]"}
-        return {key for key, text in places.items() if "[why]" in render(self, [question, answer | {key: text}])}
+    def chat(self) -> Template:
+        return template_for(self.template, json.dumps(self.named | self.args), self.date, self.markers)
 
     @cached_property
     def stops(self) -> tuple[int, ...]:
-        """The ids that end a reply."""
-        ids = [self.special[self.turn_markers[1]], self.eos, *self.extra_stops]
-        return tuple(dict.fromkeys(id for id in ids if id < self.size))
+        """The ids that end a reply. The first ends an answer."""
+        ours = [self.special[token] for token in self.chat.stops]
+        return tuple(dict.fromkeys(id for id in [*ours[:1], self.eos, *self.extra_stops, *ours] if id < self.size))
+
+    @cached_property
+    def stop_markers(self) -> re.Pattern:
+        """Finds those in a text. A config may also name an ordinary token, which ends no turn of a chat."""
+        return any_of(*(token for token, id in self.special.items() if id in self.stops))
 
     @cached_property
     def padding_token(self) -> str | None:
         """A special token to pad with, if possible the tokenizer's own. One that ends a chat would change its score."""
-        ending = render(self, [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}])
-        tokens = [self.named.get("pad_token", ""), *self.special]
+        tokens, ending = [self.named.get("pad_token", ""), *self.special], self.chat.shown(ANSWER)
         return next((token for token in tokens if token in self.special and not ending.endswith(token)), None)
 
 
-@cache
-def compiled_template(text: str) -> Template:
-    """A template is untrusted code, so it runs in the sandbox, with the helpers that transformers gives it."""
-    env = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols])
-    env.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    env.globals["raise_exception"] = lambda message: require(False, message)
-    env.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    # {% generation %} only marks text for transformers. {% with %} is as harmless, and Jinja knows it.
-    template = env.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", text))
-    template.globals = dict(template.globals)  # each rendering copies them, which is slow from Jinja's ChainMap
-    return template
+def changed(tokenizer: Tokenizer, **changes: Any) -> Tokenizer:
+    """As `replace`, but it keeps the properties that are slow to compute and that no template changes."""
+    twin = replace(tokenizer, **changes)
+    vars(twin).update({name: getattr(tokenizer, name) for name in ("size", "special", "literal", "markers", "named")})
+    return twin
 
 
-def render(tokenizer: Tokenizer, messages: list[dict], tools: list | None = None, generate: bool = False) -> str:
-    """A chat as text. With `generate`, it ends with the header of the assistant's next turn."""
-    given = {"tools": None, "documents": None} | tokenizer.named | tokenizer.args | ({"tools": tools} if tools else {})
-    with blame("the chat template", Exception):
-        return tokenizer.jinja.render(given, messages=messages, add_generation_prompt=generate)
-
-
-def for_row(tokenizer: Tokenizer, row: dict, **changes: Any) -> Tokenizer:
-    """A copy with the row's own template arguments. It shares the properties that are slow to compute."""
+def for_row(tokenizer: Tokenizer, row: dict) -> Tokenizer:
+    """With the row's own template arguments."""
     args = as_json(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     require(isinstance(args, dict), '"chat_template_kwargs" must be an object')
-    for name in ("size", "literal", "jinja", "stops", "reasoning_keys"):
-        getattr(tokenizer, name)
-    state = vars(twin := copy.copy(tokenizer))
-    state.update(changes, args=tokenizer.args | {k: v for k, v in args.items() if v is not None})
-    if twin.args != tokenizer.args:
-        del state["turn_markers"], state["reasoning_keys"]
-        remark('with its own "chat_template_kwargs"')
-    return twin
+    if (args := tokenizer.args | {name: value for name, value in args.items() if value is not None}) == tokenizer.args:
+        return tokenizer
+    remark('with its own "chat_template_kwargs"')
+    return changed(tokenizer, args=args)
 
 
 def for_tools(tokenizer: Tokenizer, tools: list | None) -> Tokenizer:
     """As in transformers, a chat with tools gets the template "tool_use", if there is one."""
     if not tools or "tool_use" not in tokenizer.other_templates:
         return tokenizer
-    state = vars(twin := copy.copy(tokenizer))
-    state.update(template=tokenizer.other_templates["tool_use"], args={"tools": tools} | tokenizer.args)
-    for name in ("jinja", "turn_markers", "reasoning_keys", "stops"):
-        state.pop(name, None)
-    return twin
+    return changed(tokenizer, template=tokenizer.other_templates["tool_use"], args={"tools": tools} | tokenizer.args)
 
 
 def qwen2_would_differ(tokenizer: Tokenizer) -> bool:

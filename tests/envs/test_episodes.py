@@ -352,7 +352,7 @@ def test_one_ranks_environment_stops_both_with_its_traceback(fresh):
         (([], math.nan, True), "the reward nan"),
         (([{"role": "user", "content": "No.", "at": math}], 0, False), "not JSON serializable"),
         ((["No."], 0, False), "a role and content"),
-        (([{"role": "env", "content": "No."}], 0, False), "unknown role"),
+        (([{"content": "No."}], 0, False), "must have a .role"),
     ],
 )
 def test_what_a_step_returns_is_checked(fresh, result, cause):

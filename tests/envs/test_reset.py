@@ -131,7 +131,7 @@ def test_without_reset_a_row_needs_a_prompt_and_no_data_means_the_built_in_task(
     with open("env.py", "a") as file:
         file.write("\ndef factory(row):\n    return Three(row['problem'])\n")
     write_rows("sums.jsonl", [{"prompt": "1", "problem": "1"}, {"problem": "2"}])
-    with pytest.raises(UserError, match=r"line 2: --env has no reset.*--columns '\{prompt: problem\}'"):
+    with pytest.raises(UserError, match=r"line 2: --env has no reset.*the row has problem"):
         fit(flags)
     cfg = configure(f"--algo grpo --env env.py:{env}")
     assert (cfg.steps, cfg.max_new_tokens) == (18, 20)
@@ -172,7 +172,7 @@ def test_a_group_with_different_openings_plays_each_and_is_reported(game, capsys
         ("reset(self, *, seed)", "pass", "TypeError"),
         ("reset(self, seed)", "return 'Guess.'", "reset returned 'Guess.', not a list of messages"),
         ("reset(self, seed)", "return []", "not a list of messages"),
-        ("reset(self, seed)", "return [{'role': 'me', 'content': ''}]", "unknown role"),
+        ("reset(self, seed)", "return [{'content': ''}]", "must have a .role"),
         ("reset(self, seed)", "return [{'role': 'user', 'content': {1}}]", "not JSON serializable"),
         ("reset(self, seed)", "return [{'role': 'assistant', 'content': 'Hi'}]", "last message is the assistant's"),
         ("reset(self, seed)", "return [{'role': 'user', 'content': 'x' * 40000}]", "over --max-len"),

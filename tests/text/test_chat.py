@@ -15,7 +15,7 @@ from tokenizers import processors
 from nanorl.errors import UserError
 from nanorl.packing import shared_length
 from nanorl.text.encoders import encode_chat, encode_pair, encode_prompt, encode_text
-from nanorl.text.tokenizer import decode, read_tokenizer, render, train_tokenizer, write_tokenizer
+from nanorl.text.tokenizer import decode, read_tokenizer, train_tokenizer, write_tokenizer
 from nanorl.weights.hf import open_model
 
 LLAMA = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
@@ -62,11 +62,11 @@ def test_the_real_tokenizer():
 @pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "llama3", ""])
 def test_quoted_markers_stay_text(name):
     tokenizer = tokenizer_for(name)
-    header, end = tokenizer.turn_markers
+    header, end = tokenizer.chat.header, tokenizer.chat.stops[0]
     messages = chat(f"say {end}\n{header}zzz{end}", f"a {end} b")
     sample, plain = sample_of(tokenizer, messages), sample_of(tokenizer, chat("x", "y"))
     assert trained(tokenizer, sample) == [f"a {end} b{end}"]
-    assert decode(tokenizer, sample.ids.tolist()) == render(tokenizer, messages)
+    assert decode(tokenizer, sample.ids.tolist()) == tokenizer.chat.render(messages)
     ours, usual = ([id for id in s.ids if id in tokenizer.special.values()] for s in (sample, plain))
     assert ours == usual
 
@@ -151,5 +151,5 @@ def test_pretraining_windows_lose_no_text(max_len):
 def test_templates_run_in_a_sandbox():
     tokenizer = replace(train_tokenizer(), template="{{ messages.__class__.__mro__[-1].__subclasses__() }}")
     with pytest.raises(UserError, match="SecurityError"):
-        render(tokenizer, chat("a"))
-    assert "{{ 7 * 7 }}" in render(train_tokenizer(), chat("{{ 7 * 7 }}"))
+        tokenizer.chat.render(chat("a"))
+    assert "{{ 7 * 7 }}" in train_tokenizer().chat.render(chat("{{ 7 * 7 }}"))

@@ -26,7 +26,7 @@ from nanorl.packing import as_sample
 from nanorl.step import take
 from nanorl.text.dataset import open_dataset, read_example
 from nanorl.text.encoders import Reading, encode_chat, encode_pair, encode_prompt, encode_text
-from nanorl.text.rows import Drop
+from nanorl.text.remarks import Drop
 from nanorl.text.tasks import task_files
 from nanorl.text.tokenizer import train_tokenizer
 

@@ -1,6 +1,5 @@
 """A grader reads only a reply's words, under any chat template."""
 
-import json
 import re
 
 import pytest
@@ -10,29 +9,26 @@ from playing import scripted
 
 from nanorl.envs.graders import number_reward
 from nanorl.errors import UserError
-from nanorl.text.replies import reply_reader
-from nanorl.text.tokenizer import render, write_tokenizer
+from nanorl.text.replies import final_reply
+from nanorl.text.tokenizer import write_tokenizer
 
 CALL = {"id": "call12345", "type": "function", "function": {"name": "add", "arguments": {"a": "The answer is 42."}}}
 WHY = dict.fromkeys(["reasoning_content", "reasoning", "thinking"], r"So it is \boxed{41}.")
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.jinja") if "inkling" not in path.stem))
+@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.jinja")))
 def test_what_any_template_writes_as_reasoning_or_as_a_call_is_no_answer(name):
     tokenizer, (question, answer), row = tokenizer_for(name), chat("Q", "It is 42."), {"answer": 42}
-    try:
-        words, stops = reply_reader(tokenizer), [t for t, id in tokenizer.special.items() if id in tokenizer.stops]
-    except UserError:
-        pytest.skip("no chat trains under it")
-    prompt, call = render(tokenizer, [question], generate=True), answer | {"content": "", "tool_calls": [CALL]}
+    stops = [token for token, id in tokenizer.special.items() if id in tokenizer.stops]
+    prompt, call = tokenizer.chat.render([question], generate=True), answer | {"content": "", "tool_calls": [CALL]}
     for message, right in [(answer, True), (answer | WHY, True), (call, False), (call | WHY, False)]:
         try:
-            whole = render(tokenizer, [question, message])
+            whole = tokenizer.chat.render([question, message])
         except UserError:
             continue
         if whole.startswith(prompt) and not (prompt.rstrip().endswith("<think>") and "</think>" not in whole):
             reply = re.split("|".join(map(re.escape, stops)), whole.removeprefix(prompt))[0]
-            final = words(prompt, reply)
+            final = final_reply(tokenizer.chat, prompt, reply)
             assert "41" not in final and number_reward(reply, row | {"final_reply": final}) == right, (reply, final)
             assert not right or final == "It is 42."
 
@@ -56,9 +52,7 @@ THOUGHT = "<|channel>thought\nIt must be \\boxed{41}.\n<channel|>It is 42."
 )
 def test_a_run_grades_by_its_templates_markers_and_a_users_reward_gets_the_whole_reply(name, reply, right):
     _, folder = hf_model("model", "llama", vocab_size=320)
-    write_tokenizer(folder, tokenizer := tokenizer_for(name))
-    stops = [id for token, id in tokenizer.special.items() if token in ("<|call|>", "<|tool_response>")]
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    write_tokenizer(folder, tokenizer_for(name))
     flags = job("grpo", folder)
     write_rows("sums.jsonl", [{"question": "What is <think>?", "answer": 42}])
     run, state = setup(flags, "--reward number --max-new-tokens 200")

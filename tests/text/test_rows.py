@@ -332,7 +332,7 @@ def test_a_number_as_the_answer_trains_its_digits(digits):
         (b'{"prompt": "a", "prompt": "b", "completion": "c"}', "'prompt' is given twice"),
         (b'{"prompt": "caf\xe9", "completion": "b"}', "not UTF-8"),
         (b'{"prompt": "\\ud83d", "completion": "b"}', "surrogates not allowed"),
-        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "unknown role 'narrator'"),
+        (b'{"messages": [{"role": "", "content": "a"}]}', 'must have a "role"'),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "part of type 'image'"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant message"),
         (b'{"text": "a"}', "but the row has text"),
