@@ -203,10 +203,7 @@ def answer_of(row: dict) -> str:
 
 def number_reward(completion: str, row: dict) -> bool:
     """Whether the reply's final answer is the number that the row's "answer" gives. One that was cut off has none."""
-    right, given = (
-        number_in(final_answer(answer := answer_of(row), whole=True)),
-        final_number(reply_of(completion, row)),
-    )
+    right, given = number_in(final_answer(answer := answer_of(row), True)), final_number(reply_of(completion, row))
     if right is None or is_ambiguous(answer):
         raise UserError(f'"answer" has no number that is plainly its one result: {answer[-60:]!r}. Try --reward math')
     return given is not None and same_number(given, right) and not row.get("cut_off")

@@ -45,8 +45,8 @@ def sampler_for(cfg: Config, source: ModelSpec, vocab: int) -> Sampler:
 
 def reply_room(tokenizer: Tokenizer) -> int:
     """A template thinks if it has a place for reasoning, and the prompt does not close that place."""
-    thinks = re.search(r"think\b|thinking|reasoning", tokenizer.template) and "</think>" not in tokenizer.chat.header
-    return 4096 if thinks else 1024
+    thinks = re.search(r"think\b|thinking|reasoning", tokenizer.template)
+    return 4096 if thinks and not tokenizer.chat.closes_thought(tokenizer.chat.header) else 1024
 
 
 def for_model(cfg: Config, kept: dict, algo: Algorithm, source: ModelSpec) -> Config:

@@ -17,17 +17,17 @@ from nanorl.config import Config
 from nanorl.envs.episodes import can_reset, tools_on_offer
 from nanorl.envs.graders import unusable
 from nanorl.envs.rewards import CHECKERS
-from nanorl.errors import blame, require
+from nanorl.errors import UserError, blame, require
 from nanorl.io.files import digest
 from nanorl.io.terminal import EXPECTED, say
 from nanorl.run import Algorithm
 from nanorl.text.dataset import Dataset, open_dataset, read_example, repeated, split_off, without
 from nanorl.text.encoders import Reading, encode_prompt, is_prompt
 from nanorl.text.formats import read_rows
-from nanorl.text.messages import has_prompt, prompt_of
-from nanorl.text.rendering import THINK
-from nanorl.text.rows import FILLED, with_columns
+from nanorl.text.messages import has_prompt
+from nanorl.text.rows import FILLED, keys_of, with_columns
 from nanorl.text.tasks import HELD_OUT_ROWS, rows_file, task_files
+from nanorl.text.template import THINK
 from nanorl.text.tokenizer import Tokenizer, decode, qwen2_would_differ, with_template
 from nanorl.weights.checkpoints import is_checkpoint
 from nanorl.weights.configs import classifier_name, is_classifier
@@ -45,7 +45,7 @@ def with_chat_flags(source: ModelSpec, cfg: Config) -> ModelSpec:
     return replace(source, tokenizer=tokenizer)
 
 
-def open_policy_and_teacher(cfg: Config, algo: Algorithm, origins: Origins) -> tuple[ModelSpec, ModelSpec | None]:
+def open_models(cfg: Config, algo: Algorithm, origins: Origins) -> tuple[ModelSpec, ModelSpec | None]:
     """The policy and the teacher, without their weights."""
     source = with_chat_flags(starting_model(vars(cfg), origins), cfg)
     if cfg.lora_rank and untrained_markers(source):  # peft stops a reply only at the base's own end token
@@ -133,8 +133,8 @@ def open_rows(paths: Sequence, encode: Callable, tokenizer: Tokenizer, cfg: Conf
     for file in data.files if env and prompts else []:
         for number in np.flatnonzero(file.index[:, -1] == 1)[:1]:
             if not has_prompt(row := read_example(file, number)[1]) and not can_reset(env, row):
-                with blame(f"{line_of(file.path, row, cfg)}: --env has no reset(seed) to give this row a prompt"):
-                    prompt_of(row)
+                cause = f'--env has no reset(seed) to give this row a "prompt", and the row has {keys_of(row)}'
+                raise UserError(f"{line_of(file.path, row, cfg)}: {cause}")
     return data
 
 

@@ -32,14 +32,7 @@ from nanorl.run import Algorithm, Run, torch_engine
 from nanorl.runtime.defaults import WARMUP, as_started, for_model, sampler_for, with_defaults, with_learning_rate
 from nanorl.runtime.flags import check_flags, check_sampling, ignored_flags
 from nanorl.runtime.folder import Folder
-from nanorl.runtime.inputs import (
-    added_tokens,
-    has_chats,
-    input_digests,
-    open_data,
-    open_policy_and_teacher,
-    untrained_markers,
-)
+from nanorl.runtime.inputs import added_tokens, has_chats, input_digests, open_data, open_models, untrained_markers
 from nanorl.step import steps_per_epoch
 from nanorl.text.encoders import is_prompt
 from nanorl.text.messages import has_prompt
@@ -88,7 +81,7 @@ def plan(cfg: Config, algo: Algorithm, functions: dict | None) -> tuple[Run, Fol
     origins = {name: origin for name, origin in saved.get("origins", {}).items() if on_hub(origin)}
     not_given, (cfg, kept) = cfg.automatic, as_started(cfg, saved)
     cfg = replace(cfg, date=cfg.date or gather(str(datetime.date.today()))[0])  # machines may differ in their day
-    source, teacher = open_policy_and_teacher(cfg, algo, origins)
+    source, teacher = open_models(cfg, algo, origins)
     cfg = for_model(cfg, kept, algo, source)
     inputs: dict[str, str] = {}
     rewards = load_rewards(cfg, choose_compute(cfg), given, origins, inputs)

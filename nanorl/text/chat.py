@@ -16,9 +16,9 @@ from nanorl.losses import IGNORE
 from nanorl.packing import Sample, as_sample
 from nanorl.text.messages import has_prompt, prompt_of, tools_of
 from nanorl.text.remarks import LEFT_OUT, Drop, collecting_remarks, remark
-from nanorl.text.rendering import THINK, remark_on_omissions, render_chat
+from nanorl.text.rendering import remark_on_omissions, render_chat
 from nanorl.text.replies import called_tools
-from nanorl.text.template import ANSWER, QUESTION, Template, any_of, calling
+from nanorl.text.template import ANSWER, QUESTION, Template, calling
 from nanorl.text.tokenizer import Tokenizer, changed, for_row, for_tools
 from nanorl.text.turns import NO_STOP, Turn, after_given, earlier_turns, last_answer
 
@@ -73,9 +73,7 @@ def tokenize_answer(tokenizer: Tokenizer, text: str, hidden: str, start: int) ->
 
 def hide_quoted(tokenizer: Tokenizer, messages: list[dict], tools: list | None) -> tuple[list[dict], list | None]:
     """Hide the special tokens that are quoted. In an assistant's turn, <think> is a real marker."""
-    if not tokenizer.markers.search(str([messages, tools])):
-        return messages, tools
-    quoted, in_answers = tokenizer.markers, any_of(*(token for token in tokenizer.special if token not in THINK))
+    quoted, in_answers = tokenizer.markers, tokenizer.markers_but_think
     return [hide(m, in_answers if m["role"] == "assistant" else quoted) for m in messages], hide(tools, quoted)
 
 

@@ -4,13 +4,13 @@ An encoder is any callable. It returns a list of groups, each a list of any numb
 A group is one example of a batch. A group in which no token is trained is a prompt.
 """
 
-import json
-import re
+import shlex
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+import yaml
 
 from nanorl.config import Config
 from nanorl.errors import UserError, blame, require
@@ -192,6 +192,6 @@ def hint(raw: dict, guesses: list[dict], reading: Reading) -> str:
         return False
 
     columns = next((given | guess for guess in guesses if works(reading.encode, given | guess)), {})
-    named = re.sub(r'"([a-zA-Z_]\w*)"', r"\1", json.dumps(columns, ensure_ascii=False))
+    named = yaml.safe_dump(columns, default_flow_style=True, sort_keys=False, allow_unicode=True, width=9999).strip()
     advice = ". To train its text, use --algo pretrain" * works(encode_text, given)
-    return advice + f". Name its keys, as in --columns '{named}'" * bool(columns)
+    return advice + f". Name its keys, as in --columns {shlex.quote(named)}" * bool(columns)

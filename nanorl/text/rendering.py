@@ -6,9 +6,9 @@ from typing import Any
 from nanorl.errors import require
 from nanorl.text.messages import GIVEN, REASONING_KEYS, ROLES
 from nanorl.text.remarks import LEFT_OUT, remark
+from nanorl.text.template import THINK
 from nanorl.text.tokenizer import Tokenizer
 
-THINK = ("<think>", "</think>")
 DISGUISED = "\ufdd1/think>"  # stands for </think>, so that a template does not cut at it
 USUAL = r'"(content|reasoning_content|tools|tool_calls\.function)[".]'  # the parts that any template shows
 FIRST_TRACER, TRACERS = 0xF0000, 2**16  # characters for private use

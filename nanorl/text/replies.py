@@ -29,7 +29,8 @@ def final_reply(template: Template, prompt: str, reply: str) -> str:
     text = text.removeprefix(before.strip()).removesuffix(closing.strip())
     before, found, after = template.shown(ANSWER, QUESTION).partition("[so]")
     kept = template.shown(ANSWER | {"content": text}, QUESTION)  # it may cut reasoning that it never writes itself
-    return (kept.removeprefix(before).removesuffix(after) if kept and found else text).strip()
+    alike = found and kept.startswith(before) and kept.endswith(after)
+    return (kept.removeprefix(before).removesuffix(after) if alike else text).strip()
 
 
 def called_tools(template: Template, reply: str) -> list[str]:

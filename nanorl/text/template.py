@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from nanorl.errors import UserError, blame, require
 from nanorl.text.messages import REASONING_KEYS
 
+THINK = ("<think>", "</think>")
 TAG = r"<[^<>\n]+>|\[/?[A-Z_]+]"
 QUESTION, ANSWER = {"role": "user", "content": "[what]"}, {"role": "assistant", "content": "[so]"}
 WHY = dict.fromkeys(REASONING_KEYS, "[why]")
@@ -140,12 +141,15 @@ class Template:
     @cached_property
     def thoughts(self) -> dict[str, str]:
         """Each text that opens reasoning, with the one that closes it. Some show reasoning only before a call."""
-        found = {"<think>": "</think>"}
+        found = dict([THINK])
         if "[why]" in (text := self.shown(ANSWER | WHY)):
             return {self.opening(text, "[why]"): text.partition("[why]")[2].partition("[so]")[0].strip()} | found
         if "[why]" in (text := self.shown(calling("[tool]") | WHY)):
             return {self.opening(text, "[why]"): [*re.findall(TAG, text.partition("[why]")[2]), "\n\n"][0]} | found
         return found
+
+    def closes_thought(self, text: str) -> bool:
+        return any(end in text for end in self.thoughts.values())
 
     def open_thought(self, prompt: str) -> str:
         """The text with which `prompt` leaves the model inside its reasoning, if it does."""

@@ -17,7 +17,7 @@ from nanorl.errors import blame, require
 from nanorl.io.files import read_json, write_json
 from nanorl.text.messages import as_json
 from nanorl.text.remarks import remark
-from nanorl.text.template import ANSWER, Template, any_of, template_for
+from nanorl.text.template import ANSWER, THINK, Template, any_of, template_for
 
 TEMPLATES = "additional_chat_templates"
 # These are exported as they came. llama.cpp and Ollama read SentencePiece's, and a vision tower needs its processor's.
@@ -86,6 +86,10 @@ class Tokenizer:
         return any_of(*self.special)
 
     @cached_property
+    def markers_but_think(self) -> re.Pattern:
+        return any_of(*(self.special.keys() - THINK))
+
+    @cached_property
     def chat(self) -> Template:
         return template_for(self.template, json.dumps(self.named | self.args), self.date, self.markers)
 
@@ -110,7 +114,8 @@ class Tokenizer:
 def changed(tokenizer: Tokenizer, **changes: Any) -> Tokenizer:
     """As `replace`, but it keeps the properties that are slow to compute and that no template changes."""
     twin = replace(tokenizer, **changes)
-    vars(twin).update({name: getattr(tokenizer, name) for name in ("size", "special", "literal", "markers", "named")})
+    for name in ("size", "special", "literal", "markers", "markers_but_think", "named"):
+        vars(twin)[name] = getattr(tokenizer, name)
     return twin
 
 
@@ -234,7 +239,7 @@ def train_tokenizer(texts: Iterable[str] = (), size: int = 0) -> Tokenizer:
     """
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    special, markers = ["<|endoftext|>", *TURN_MARKERS], ["<think>", "</think>"]
+    special, markers = ["<|endoftext|>", *TURN_MARKERS], list(THINK)
     options: dict = dict(special_tokens=special, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
     trainer = trainers.BpeTrainer(vocab_size=max(size - len(markers), 0), show_progress=False, **options)
     backend.train_from_iterator(texts, trainer)

@@ -71,7 +71,7 @@ def last_answer(template: Template, show: Show, messages: list[dict], prompt: st
         return len(prompt), len(prompt)
     marked = anchored(messages)
     start, rest = after_prompt(show(marked[:-1], True), whole, without_anchors(show(marked, False))[1])
-    thinks, closed = (any(end in text for end in template.thoughts.values()) for text in (whole[start:], rest))
+    thinks, closed = template.closes_thought(whole[start:]), template.closes_thought(rest)
     if not rest.strip() or (thinks if template.open_thought(prompt) else not (thinks and closed)):
         return len(prompt), start
     cause = "has reasoning, which the template closes" if thinks else "lacks the reasoning that the template opens"

@@ -81,6 +81,7 @@ def test_what_stands_beside_nested_messages_is_reported(capsys):
         ),
         ({"context": QA[:1], "response": "A"}, encode_chat, dict(prompt="context", completion="response")),
         ({"problem": "Q", "solution": QA[1:]}, encode_chat, dict(prompt="problem", completion="solution")),
+        ({"it's": "Q", "yes": "A"}, encode_chat, dict(prompt="it's", completion="yes")),
         ({"text": "T", "id": "1"}, encode_chat, None),
         ({"words": ["a"], "tags": ["b"]}, encode_chat, None),
         ({"a": QA, "b": chat("Other", "B")}, encode_pair, None),

@@ -31,6 +31,7 @@ def test_what_any_template_writes_as_reasoning_or_as_a_call_is_no_answer(name):
             final = final_reply(tokenizer.chat, prompt, reply)
             assert "41" not in final and number_reward(reply, row | {"final_reply": final}) == right, (reply, final)
             assert not right or final == "It is 42."
+    assert final_reply(tokenizer.chat, prompt, "") == ""
 
 
 THOUGHT = "<|channel>thought\nIt must be \\boxed{41}.\n<channel|>It is 42."
