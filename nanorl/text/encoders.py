@@ -41,7 +41,7 @@ def encode_text(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
 def encode_chat(row: dict, tokenizer: Tokenizer, max_len: int) -> list[Group]:
     messages = chat_of(row)
     answers = [message for message in messages if message["role"] == "assistant"]
-    require(answers, "the chat has no assistant message")
+    require(answers, f"the chat has no assistant message, only {sorted({message['role'] for message in messages})}")
     sample = chat_sample(tokenizer, messages, tools_of(row, messages))
     if all(is_empty(answer) for answer in answers if answer.get("loss") is not False):
         raise Drop("the answer is empty")

@@ -29,7 +29,7 @@ def final_reply(template: Template, prompt: str, reply: str) -> str:
     text = text.removeprefix(before.strip()).removesuffix(closing.strip())
     before, found, after = template.shown(ANSWER, QUESTION).partition("[so]")
     kept = template.shown(ANSWER | {"content": text}, QUESTION)  # it may cut reasoning that it never writes itself
-    alike = found and kept.startswith(before) and kept.endswith(after)
+    alike = found and kept.startswith(before) and kept.removeprefix(before).endswith(after)
     return (kept.removeprefix(before).removesuffix(after) if alike else text).strip()
 
 
