@@ -25,7 +25,7 @@ from nanorl.text.encoders import Reading, encode_chat, encode_row, encode_text
 from nanorl.text.tokenizer import decode, train_tokenizer, with_template
 
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-# The tokens that end each family's replies, read from its templates by eye. The first match of a name counts.
+# The tokens that end each family's replies, model-labelled from its templates. The first match of a name counts.
 ENDS = {
     "cohere2": "<|END_RESPONSE|>",
     "cohere": "<|END_OF_TURN_TOKEN|>",
