@@ -14,7 +14,8 @@ def without_reasoning(text: str) -> str:
 @lru_cache
 def asides(template: Template) -> re.Pattern:
     """Finds reasoning and calls. A call lies between the tags that a plain answer lacks, or else goes to the end."""
-    pairs, plain = dict(template.thoughts), template.shown(ANSWER) + "".join(template.stops)
+    pairs = template.thoughts | {"<tool_call>": "</tool_call>"}  # a system message can ask any model for those
+    plain = template.shown(ANSWER) + "".join(template.stops)
     if "[tool]" in (text := template.shown(calling("[tool]"))):
         tags = [tag for tag in re.findall(TAG, text) if tag not in plain and "[tool]" not in tag]
         pairs[tags[0] if tags else template.opening(text, "[tool]")] = "".join(tags[1:][-1:])

@@ -104,7 +104,7 @@ def test_every_recipe_takes_a_step_on_the_last_ones_model(short_task):
     bpe.main("--data dataset/pretrain.jsonl dataset/sft.jsonl --out runs/minimind/tokenizer".split())
     bpe.main("--out runs/task/tokenizer".split())
     for path in sorted(ROOT.glob("configs/**/*.yaml")):
-        if path.parent.name in ("agent", "gym"):  # tests/envs has these
+        if path.parent.name in ("agent", "gym", "sql"):  # tests/envs and test_seams.py have these
             continue
         recipe = yaml.safe_load(path.read_text())
         shrunk = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}

@@ -27,7 +27,8 @@ FIRSTS = [name for name in NAMES if not name.endswith("_training")]
 
 @pytest.mark.parametrize(
     "name, seeds",
-    [(name, range(5)) for name in FIRSTS] + [pytest.param(name, range(40), marks=pytest.mark.slow) for name in NAMES],
+    [(name, range(5)) for name in FIRSTS if not re.search(r"_v[2346-9]", name)]
+    + [pytest.param(name, range(40), marks=pytest.mark.slow) for name in NAMES],
     ids=str,
 )
 def test_generated_chats_meet_each_point(name, seeds):

@@ -45,6 +45,7 @@ THOUGHT = "<|channel>thought\nIt must be \\boxed{41}.\n<channel|>It is 42."
         ("gemma4_v5", "<|tool_call>call:add{a:41}<tool_call|>It is 42.", True),
         ("qwen3", '<tool_call>\n{"name": "calc", "arguments": {"x": 42}}\n</tool_call>', False),
         ("qwen3", 'It is 42. <tool_call>{"name": "calc", "arguments": {"x": 7', True),
+        ("smollm2", '<tool_call>{"name": "calc", "arguments": {"x": 42}}</tool_call>', False),
         ("llama3_2", '{"name": "calc", "parameters": {"x": 42}}', False),
         ("gptoss", '<|channel|>commentary to=functions.calc <|constrain|>json<|message|>{"x": 42}', False),
         ("deepseek_r1_distill", "It is 42.", False),  # its prompt has opened the reasoning

@@ -1,7 +1,9 @@
 """Self-distillation, GDPO and replay, against transformers and plain arithmetic. kinds.py has ranks and resumes."""
 
 import copy
+import json
 import math
+import runpy
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -10,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import ROOT, by_sample, example, gradient, hf_model, job, nudge_, setup, step_, with_world
+from helpers import ROOT, by_sample, example, fit, gradient, hf_model, job, metrics, nudge_, setup, step_, with_world
 from peers import assert_same_gradient
 from pytest import approx
 from torch.testing import assert_close
@@ -184,3 +186,18 @@ def test_the_sql_recipes_query_cannot_write_or_hang(query, feedback):
     result = load_function(f"{ROOT}/configs/sql/check.py:sql")(query, {"answer": "VALUES (0), (1)", "setup": SETUP})
     assert result["reward"] == (feedback is None) and (feedback or "") in result.get("feedback", "")
     assert not list(Path().glob("*.db"))
+
+
+@pytest.mark.slow
+def test_each_stage_of_the_sql_recipe_takes_a_step_and_its_rows_own_queries_are_right(fresh):
+    example("self_distillation")
+    Path("configs").symlink_to(ROOT / "configs")
+    runpy.run_path("configs/sql/data.py", run_name="__main__")
+    check, rows = load_function("configs/sql/check.py:sql"), metrics("dataset/sql", "held-out.jsonl")
+    assert len(rows) == 200 and all(check(row["answer"], row)["reward"] for row in rows)
+    for stage in ("1-sft", "2-grpo", "2-self-distillation"):
+        start = f"--model {fresh}" * (stage == "1-sft")
+        last = fit(f"--config configs/sql/{stage}.yaml --steps 1 --max-new-tokens 4 --out runs/sql/{stage[2:]}", start)
+        assert last[-1]["updates"] == 1 and last[-1]["eval/accuracy"] == 0
+    config = json.loads(Path("runs/sql/self-distillation/adapter/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["r"]) == (str(fresh), 32)
