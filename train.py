@@ -19,13 +19,13 @@ from torch import Tensor
 import nanorl.runtime as runtime  # the one door to the plumbing: flags, files, text, logs and checkpoints
 from nanorl import cosine_lr, dpo_loss, gae, grpo_advantages, kd_loss
 from nanorl.compute import jit
-from nanorl.distributed import all_reduce_, all_sum
+from nanorl.distributed import all_reduce_, all_sum, most
 from nanorl.experience import as_groups, minibatches, moments, sample_episodes, with_logprobs, with_teacher
 from nanorl.forward import Outputs, cross_entropy, detached, forward, logits_of, over_chunks, scores, target_logprobs
 from nanorl.losses import bradley_terry_loss, cispo_loss, clipped_loss, kl_estimate, sampler_weight, value_loss
 from nanorl.model import Model, Params
-from nanorl.optim import State, end_step_, l2_norm, leaves_into, update_, views, working_copy_
-from nanorl.packing import Batch, Updates, pack, pair_sums, per_pair, per_token, repack, unpack, with_extra
+from nanorl.optim import State, end_step_, flat_like, l2_norm, leaves_into, update_, views, working_copy_
+from nanorl.packing import Batch, Updates, in_step, pack, pair_sums, per_pair, per_token, repack, unpack, with_extra
 from nanorl.run import Algorithm, Example, Run, critic, infer, outputs, policy_logprobs, total_weight
 from nanorl.runtime import encode_chat, encode_pair, encode_prompt, encode_scored_pair, encode_text
 from nanorl.step import Terms, checked, draw, loss_denominator, step_metrics, weighted_sum, with_retries
@@ -224,10 +224,11 @@ def micro_step_(run: Run, params: Params, batch: Batch, scale: float) -> Terms:
     """
     out = outputs(run, params, batch)
     free = [name for name, tensor in out.items() if tensor.requires_grad]
+    scale = 0.0 if batch.borrowed else scale  # under --shard, this rank may only be keeping step with the others
     factor = torch.full((), scale, device=batch.ids.device)  # as a tensor, so that a new value compiles nothing
     sums, grads = jit(value_and_grad, run.compute)(run, detached(out, batch, run.compute), batch, free, factor)
     # A batch that was expected to have no gradient skips the blocks' backward pass, unless it has one after all.
-    if batch.backward or any(grad.any() for grad in grads.values()):
+    if most(batch.backward or any(grad.any() for grad in grads.values())):
         torch.autograd.backward([out[name] for name in free], [grads[name] for name in free])
     return sums
 
@@ -242,11 +243,11 @@ def gradient_(run: Run, state: State, params: Params, batches: list[Batch], tota
 
     def accumulate_(run: Run, batches: list[Batch]) -> list[Terms]:
         leaves = leaves_into(views(flat.zero_(), params), params)
-        return [micro_step_(run, leaves, batch, scale / denominator) for batch in batches]
+        return in_step(lambda batch: micro_step_(run, leaves, batch, scale / denominator), batches)
 
     sums = all_sum(with_retries(accumulate_, run, state, batches))  # if the compiler fails or memory runs out
     all_reduce_(flat)
-    norm = float(l2_norm(flat)) / scale
+    norm = l2_norm(flat) / scale
     if not math.isfinite(norm) and math.isfinite(sums["loss"]) and scale > 1:  # fp16 overflowed: try a lower scale
         state.loss_scale /= 2
         return gradient_(run, state, params, batches, total, flat)
@@ -297,7 +298,7 @@ def finish_step(run: Run, state: State, folder: runtime.Folder, log: Callable[[]
 
 def train(run: Run, state: State, folder: runtime.Folder) -> None:
     """Train until the last step. A signal or an error saves the last finished step, and raises."""
-    flat = torch.zeros(sum(tensor.numel() for tensor in state.params.values()), device=run.compute.layout.device)
+    flat = flat_like(state.params)
     with runtime.reporter(run, state, folder) as log:
         if state.step == 0 or state.unlogged:  # a new run, or one that was stopped in an evaluation
             finish_step(run, state, folder, log)

@@ -50,7 +50,7 @@ def with_fallback(compute: Compute, work: Callable[[], T]) -> T:
         compiler.trying = True
         return work()
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, RankError):
             raise
         cause = f"{type(error).__name__}: {error!s:.300}"  # the error itself would keep tensors alive
     finally:

@@ -190,7 +190,7 @@ class Hardware:
     compile: Literal["auto", "on", "off"] = "auto"
     """torch.compile. auto compiles on CUDA, and goes on uncompiled if that fails. on stops the run instead."""
     shard: bool = False
-    """Save memory by splitting the master weights and the optimiser's state over the ranks."""
+    """Split the weights, the gradient and the optimiser's state over the ranks. It implies --recompute."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
-"""Data parallelism: three collectives, and --shard. Without torchrun there is one rank, and they cost nothing."""
+"""Data parallelism: the collectives, and keeping the ranks in step. Without torchrun there is one rank."""
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from threading import Lock
 from typing import Any
 
@@ -10,12 +11,27 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from nanorl.model import Params
-from nanorl.rounding import round_stochastically
-from nanorl.trees import Tree, map_tensors
+from nanorl.errors import RankError
 
 BUCKET = 2**28  # numbers in one collective: 1 GiB
 IN_COLLECTIVE = Lock()  # held while this rank waits for the others, so that the runtime can report a long wait
+START = "the start of a pass"
+IN_STEP = "Under --shard, run models only inside `with_extra`, and the same ones for every batch. See docs/forking.md"
+
+
+@dataclass
+class Sharding:
+    """Like torch's process group, this belongs to the process: a rank with no batch has nothing else to ask."""
+
+    mesh: DeviceMesh | None = None  # the ranks that the weights are split over, during a run with --shard
+    depth: int = 0  # how many calls of `in_lockstep` are under way
+
+
+SHARDING = Sharding()
+
+
+class StartOver(BaseException):
+    """Another rank is starting a pass again, at this depth. It is no error, so only `in_lockstep` catches it."""
 
 
 def rank() -> int:
@@ -26,13 +42,24 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def gather(value: object) -> list:
-    """Every rank's `value`, in the order of the ranks."""
-    values = [value] * world_size()
-    if world_size() > 1 and "RANK" in os.environ:  # a dry run may be told WORLD_SIZE alone
-        with IN_COLLECTIVE:
-            dist.all_gather_object(values, value)
-    return values
+def is_sharded() -> bool:
+    return SHARDING.mesh is not None
+
+
+def gather(value: object, where: str = "another collective") -> list:
+    """Every rank's `value`, in the order of the ranks. It also checks that all of them are at the same place."""
+    if world_size() == 1 or "RANK" not in os.environ:  # a dry run may be told WORLD_SIZE alone
+        return [value] * world_size()
+    said: list = [None] * world_size()
+    with IN_COLLECTIVE:
+        dist.all_gather_object(said, ((SHARDING.depth, where), value))
+    places, values = zip(*said)
+    (depth, first), *others = sorted(set(places))
+    if others and (first != START or others[0][0] == depth):
+        raise RankError(f"a rank is at {first}, and another at {others[0][1]}. One may have failed. {IN_STEP}")
+    if SHARDING.depth > depth:
+        raise StartOver(depth)
+    return gather(value, where) if others else list(values)
 
 
 def all_sum(parts: list[dict[str, Tensor]]) -> dict[str, float]:
@@ -46,72 +73,37 @@ def all_sum(parts: list[dict[str, Tensor]]) -> dict[str, float]:
 
 
 def all_reduce_(flat: Tensor) -> None:
-    """Sum a flat tensor over the ranks."""
-    if world_size() > 1:
+    """Sum a flat gradient over the ranks. Under --shard, the backward pass has done that."""
+    if world_size() > 1 and not is_sharded():
         for bucket in flat.split(BUCKET):
             with IN_COLLECTIVE:
                 dist.all_reduce(bucket)
 
 
-# ── --shard: each rank keeps and updates only its own rows of the master weights and of the optimiser's state ──
-#
-# These are DTensors. The model never meets one: it computes with a whole working copy, which is gathered after each
-# update, and its gradient is summed as without --shard. That is ZeRO's first stage: Rajbhandari et al. 2019,
-# arXiv:1910.02054. DTensor takes a second to import, so the functions that make one import it.
+# ── Under --shard every layer is a collective, so all ranks must run the same layers in the same order ──
 
 
-def is_split(tensor: Any) -> bool:
-    return any(placement.is_shard(0) for placement in getattr(tensor, "placements", ()))
+def most(count: int) -> int:
+    """Under --shard, the largest of the ranks' counts. Otherwise each rank can go by its own."""
+    return max(gather(count, "a count")) if is_sharded() else count
 
 
-def local_part(tensor: Any) -> Tensor:
-    """What this rank holds of any tensor."""
-    return tensor.to_local() if hasattr(tensor, "placements") else tensor
+def in_lockstep(work: Callable[[], Any]) -> Any:
+    """`work()`, which must be safe to repeat. If it fails on one rank, which then calls this again, all start over.
 
-
-def own_rows(count: int) -> slice:
-    """This rank's share of `count` rows, as DTensor splits them: the last ranks may have fewer, or none."""
-    size = -(-count // world_size())
-    return slice(min(rank() * size, count), min((rank() + 1) * size, count))
-
-
-def from_rows(rows: Tensor, shape: torch.Size, mesh: DeviceMesh | None) -> Any:
-    """The DTensor of this `shape` whose `own_rows` are `rows`. Nothing is copied."""
-    from torch.distributed.tensor import DTensor, Shard
-
-    return DTensor.from_local(rows, mesh, [Shard(0)], shape=shape, stride=torch.empty(shape, device="meta").stride())
-
-
-def gather_and_cast(tensor: Any, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A whole master weight in `dtype`. Each rank rounds its rows before it sends them. All ranks call it."""
-    if not is_split(tensor):
-        return round_stochastically(tensor, dtype)
-    rows = round_stochastically(local_part(tensor), dtype, tensor.shape, own_rows(len(tensor)))
-    with IN_COLLECTIVE:
-        return from_rows(rows, tensor.shape, tensor.device_mesh).full_tensor()
-
-
-def mesh_of(params: Params) -> DeviceMesh | None:
-    """The ranks that the weights are split over, or None without --shard."""
-    return getattr(next(iter(params.values())), "device_mesh", None)
-
-
-def by_rows(tree: Tree) -> Tree:
-    """`tree` with each DTensor split by rows or replicated, as a checkpoint needs. A sum can leave other layouts."""
-    from torch.distributed.tensor import DTensor, Replicate, Shard
-
-    def placed(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor) or is_split(tensor) or tensor.placements[0].is_replicate():
-            return tensor
-        return tensor.redistribute(placements=[Shard(0) if tensor.ndim else Replicate()])
-
-    return map_tensors(placed, tree, tree)
-
-
-def sharded_update_(update: Callable, params: Params, grads: Params, *rest: object) -> Tree:
-    """An optimiser's `update` of this rank's rows. In it, a plain tensor counts as the same on all ranks."""
-    from torch.distributed.tensor.experimental import implicit_replication
-
-    split = {name: from_rows(grad[own_rows(len(grad))], grad.shape, mesh_of(params)) for name, grad in grads.items()}
-    with implicit_replication():
-        return by_rows(update(params, split, *rest))
+    That is how a rank goes on after its memory has run out, or its compiler has failed.
+    """
+    depth = SHARDING.depth
+    while is_sharded():
+        gather(None, START)
+        try:
+            SHARDING.depth = depth + 1
+            result = work()
+            gather(None, "the end of a pass")
+            return result
+        except StartOver as signal:
+            if signal.args != (depth,):
+                raise
+        finally:
+            SHARDING.depth = depth
+    return work()

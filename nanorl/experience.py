@@ -16,14 +16,27 @@ import torch
 from torch import Tensor
 
 from nanorl.config import Config
-from nanorl.distributed import all_sum
+from nanorl.distributed import all_sum, most
 from nanorl.errors import require
 from nanorl.forward import forward
 from nanorl.losses import IGNORE
 from nanorl.model import Model, Params, head
-from nanorl.packing import Batch, Group, Sample, Updates, distinct, pack, repack, split_group, unpack, with_extra
+from nanorl.packing import (
+    Batch,
+    Group,
+    Sample,
+    Updates,
+    distinct,
+    in_step,
+    pack,
+    repack,
+    split_group,
+    unpack,
+    with_extra,
+)
 from nanorl.rollout import Generate, Reply
 from nanorl.run import Episode, Episodes, Example, Run, Turns, infer, policy, policy_logprobs
+from nanorl.sharding import with_whole_ends
 
 
 def with_reply(episode: Episode, reply: Reply) -> Episode:
@@ -140,14 +153,15 @@ def with_teacher(run: Run, teacher: Model | None, updates: Updates) -> Updates:
         return forward(teacher, run.compute, batch)["hidden"]
 
     updates = with_extra(updates, lambda batch: {"teacher": after_other_prompts(run, hidden, batch)})
+    teacher_head = head(with_whole_ends(teacher.params, run.compute.dtype))
     for batch in distinct(updates):
-        batch.common = batch.common | {"teacher_head": head(teacher.params)}
+        batch.common = batch.common | {"teacher_head": teacher_head}
     return updates
 
 
 def after_other_prompts(run: Run, read: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
     """`read(batch)` [N, ...], for the same trained tokens after each sample's `other_prompt`, where it has one."""
-    if all(sample.other_prompt is None for sample in chain(*batch.contents)):
+    if not most(sum(sample.other_prompt is not None for sample in chain(*batch.contents))):
         return read(batch)
     samples = [with_other_prompt(sample) for sample in chain(*batch.contents)]
     longest = max(len(sample.ids) for sample in samples)
@@ -155,8 +169,9 @@ def after_other_prompts(run: Run, read: Callable[[Batch], Tensor], batch: Batch)
     values: dict[int, Tensor] = {}  # by the identity of each sample, since packing changes their order
     by_prompt = groupby(sorted(samples, key=lambda s: s.prompt.tolist()), lambda s: s.prompt.tolist())
     groups = [part for _, group in by_prompt for part in split_group(list(group), batch.layout.width)]
-    for other in pack(groups, batch.layout):
-        values.update(zip(map(id, chain(*other.contents)), unpack(read(other), other)))
+    others = pack(groups, batch.layout)
+    for other, result in zip(others, in_step(read, others)):
+        values.update(zip(map(id, chain(*other.contents)), unpack(result, other)))
     return repack([values[id(sample)] for sample in samples], batch)
 
 

@@ -19,10 +19,13 @@ from torch.utils.checkpoint import checkpoint
 
 from nanorl.attention import Attention, packed_attention
 from nanorl.compute import Compute, jit, mark_dynamic, with_fallback
+from nanorl.distributed import IN_STEP, SHARDING, in_lockstep
+from nanorl.errors import RankError
 from nanorl.losses import IGNORE, entropy, shifted_ce
 from nanorl.model import EMBEDDING, Model, Params, after_attention, head, layers, qkv, rms_norm, rope_table, unembed
 from nanorl.packing import Batch, unpadded
 from nanorl.sampling import apply_temperature
+from nanorl.sharding import has_split, whole, with_whole_ends
 
 Outputs = dict[str, Tensor]
 NEVER = -1e30  # a logit with no probability. It is finite at any temperature, so that p·log p is 0
@@ -44,8 +47,9 @@ def transformer(
 def blocks(model: Model, compute: Compute, x: Tensor, positions: Tensor, real: Tensor, attentions: Iterable) -> tuple:
     """`transformer` after the embedding. [T,D] -> [T,D]"""
 
-    def block(p: Params, x: Tensor, rope: Tensor, attention: Attention) -> tuple[Tensor, list]:
+    def block(i: int, p: Params, x: Tensor, rope: Tensor, attention: Attention) -> tuple[Tensor, list]:
         """One layer. Each half is compiled once, for all layers and lengths."""
+        p = whole(p, compute.dtype, f"layer {i}")  # only under --shard is there anything to gather
         q, k, v = jit(qkv, compute)(model.arch, p, x, rope)
         routed = "mlp.gate.weight" in p  # an expert's share of the tokens has no fixed size, so it is not compiled
         second_half = after_attention if routed else jit(after_attention, compute)
@@ -56,7 +60,7 @@ def blocks(model: Model, compute: Compute, x: Tensor, positions: Tensor, real: T
     rope, loads = rope_table(model.arch, positions), list[Tensor]()
     no_rope = rope_table(model.arch, 0 * positions) if model.arch.unrotated else rope
     for i, (p, attention) in enumerate(zip(layers(model.params), attentions)):
-        x, load = layer(p, x, no_rope if i in model.arch.unrotated else rope, attention)
+        x, load = layer(i, p, x, no_rope if i in model.arch.unrotated else rope, attention)
         loads += load
     return x, balance_term(model, loads) if loads else torch.zeros((), device=x.device)
 
@@ -78,17 +82,20 @@ def forward(model: Model, compute: Compute, batch: Batch) -> Outputs:
     `hidden` [N,D] is the state that predicts each target, and `head` [V,D] turns it into logits. `real` [N] is false
     on padding. `balance` is the experts' load-balancing term, or 0.
     """
+    split = has_split(model.params)
+    if split and not SHARDING.depth:
+        raise RankError(f"a model was run where the ranks are not kept in step. {IN_STEP}")
+    model = Model(model.arch, with_whole_ends(model.params, compute.dtype))
 
     def run_blocks() -> tuple[Tensor, Tensor]:
+        if network := model.arch.network:
+            result = network.forward(model, compute, batch)
+            return result if isinstance(result, tuple) else (result, torch.zeros((), device=result.device))
         attentions = repeat(packed_attention(model.arch, compute, batch))
-        return transformer(model, compute, batch.ids, batch.positions, batch.segments > 0, attentions)
+        x, balance = transformer(model, compute, batch.ids, batch.positions, batch.segments > 0, attentions)
+        return rms_norm(model.arch, model.params["model.norm.weight"], x.index_select(0, batch.index)), balance
 
-    if network := model.arch.network:
-        result = with_fallback(compute, lambda: network.forward(model, compute, batch))
-        hidden, balance = result if isinstance(result, tuple) else (result, torch.zeros((), device=result.device))
-    else:
-        x, balance = with_fallback(compute, run_blocks)
-        hidden = rms_norm(model.arch, model.params["model.norm.weight"], x.index_select(0, batch.index))
+    hidden, balance = with_fallback(compute, partial(in_lockstep, run_blocks) if split else run_blocks)
     real, weight = batch.targets != IGNORE, head(model.params).to(compute.dtype)
     return {"hidden": unpadded(hidden, batch), "real": real, "head": weight, "balance": balance}
 

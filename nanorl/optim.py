@@ -15,10 +15,11 @@ from torch.optim.adamw import adamw
 
 from nanorl.compute import Compute
 from nanorl.config import Config
-from nanorl.distributed import gather_and_cast, mesh_of, sharded_update_
+from nanorl.distributed import gather, is_sharded
 from nanorl.lora import TOKEN_ROWS, token_rate
 from nanorl.model import Params
 from nanorl.rounding import round_into_
+from nanorl.sharding import from_rows, local_part, sharded_update_
 from nanorl.trees import Tree
 
 CRITIC = "critic."  # the critic's tensors sit beside the policy's, under this prefix
@@ -38,7 +39,7 @@ class State:
     bad_steps: int = 0  # steps in a row whose gradient was not finite
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     unlogged: dict = field(default_factory=dict)  # the last step's metrics, until it has been evaluated and logged
-    working: Params = field(default_factory=dict)  # in 16 bits or under --shard, the copy that the model computes with
+    working: Params = field(default_factory=dict)  # in 16 bits and without --shard, the copy that the model uses
     leaner: Compute | None = None  # how gradients are computed, once the run's own way has run out of memory
     can_be_saved: bool = True  # false from a step's first update to its end, when the weights match no finished step
     lock: RLock = field(default_factory=RLock)  # a signal saves from another thread, and holds this meanwhile
@@ -84,7 +85,7 @@ def update_(optimizer: Optimizer, state: State, grads: Params, lr: float, critic
     """One step of the optimiser. The critic and LoRA's token rows have learning rates of their own."""
     rates = {name: critic_lr if name.startswith(CRITIC) else lr for name in state.params}
     rates |= {name: token_rate(rows, lr, cfg) for name, rows in state.params.items() if TOKEN_ROWS in name}
-    update = optimizer.update if mesh_of(state.params) is None else partial(sharded_update_, optimizer.update)
+    update = partial(sharded_update_, optimizer.update) if is_sharded() else optimizer.update
     with state.lock:  # waits for a save that has begun
         state.can_be_saved = False
     state.optimizer = update(state.params, grads, state.optimizer, rates, state.updates, cfg)
@@ -100,13 +101,13 @@ def end_step_(state: State, metrics: dict, finite: bool, own: Tree) -> None:
         state.algorithm, state.unlogged, state.can_be_saved = own, metrics, True
 
 
-def working_copy_(state: State, compute: Compute | None = None) -> Params:
-    """The trained weights, whole and in the compute type. They always go into the same tensors, for CUDA graphs."""
-    if mesh_of(state.params) is not None:
-        for name, tensor in state.working.items():
-            tensor.copy_(gather_and_cast(state.params[name], tensor.dtype))
-    elif state.working:
-        round_into_(state.working, state.params, compute or Compute())
+def working_copy_(state: State, compute: Compute) -> Params:
+    """The trained weights in the compute type. They always go into the same tensors, for CUDA graphs.
+
+    Under --shard there is no copy: each layer rounds the master weights as it gathers them.
+    """
+    if state.working:
+        round_into_(state.working, state.params, compute)
     return state.working or state.params
 
 
@@ -116,10 +117,17 @@ def split_critic(params: Params) -> tuple[Params, Params]:
     return {name: tensor for name, tensor in params.items() if not name.startswith(CRITIC)}, critic
 
 
+def flat_like(params: Params) -> Tensor:
+    """Room for this rank's gradients, end to end."""
+    parts = [local_part(tensor) for tensor in params.values()]
+    return torch.zeros(sum(part.numel() for part in parts), device=parts[0].device)
+
+
 def views(flat: Tensor, like: Params) -> Params:
-    """One flat tensor seen as a dict with the shapes of `like`."""
-    pieces = flat.split([tensor.numel() for tensor in like.values()])
-    return {name: piece.view_as(like[name]) for name, piece in zip(like, pieces)}
+    """One flat tensor seen as a dict with the shapes of `like`, and split as that is."""
+    pieces = flat.split([local_part(tensor).numel() for tensor in like.values()])
+    rows = {name: piece.view_as(local_part(like[name])) for name, piece in zip(like, pieces)}
+    return {name: from_rows(rows[name], like[name].shape) for name in like} if is_sharded() else rows
 
 
 def leaves_into(grads: Params, params: Params) -> Params:
@@ -136,10 +144,11 @@ def leaves_into(grads: Params, params: Params) -> Params:
     return leaves
 
 
-def l2_norm(flat: Tensor) -> Tensor:
-    """The norm of the norms of short rows, since one long sum in fp32 loses its small terms."""
+def l2_norm(flat: Tensor) -> float:
+    """Of the whole gradient, from the norms of short rows, since one long sum in fp32 loses its small terms."""
     rows, rest = flat.tensor_split([len(flat) // 4096 * 4096])
-    return torch.cat([rows.view(-1, 4096).norm(dim=1), rest]).double().norm()
+    norm = float(torch.cat([rows.view(-1, 4096).norm(dim=1), rest]).double().norm())
+    return math.hypot(*gather(norm)) if is_sharded() else norm
 
 
 def cosine_lr(step: int, lr: float, total: int, warmup: int = 0, floor: float = 0.1) -> float:

@@ -19,7 +19,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_map_only
 
+from nanorl.distributed import gather, in_lockstep, is_sharded, rank
 from nanorl.errors import is_out_of_memory, require
 from nanorl.losses import IGNORE
 
@@ -79,6 +81,7 @@ class Batch:
     on_host: np.ndarray  # [3,T] positions, segments and parents. Reading them from a GPU would make the host wait
     common: dict[str, Tensor] = field(default_factory=dict)  # what else the loss needs, with no axis N
     backward: bool = True  # false where the gradient is expected to be 0
+    borrowed: bool = False  # true where it is another rank's, and its result is dropped: see `take_turn`
 
 
 Updates = list[list[Batch]]  # a step's updates, each a list of micro-batches
@@ -195,14 +198,54 @@ def divided(batch: Batch, tokens: float) -> list[Batch]:
     return parts
 
 
+# ── Working through micro-batches ──
+
+
+def take_turn(work: Callable[[Batch], Any], batch: Batch | None) -> list:
+    """[work(batch)]. Under --shard, all ranks must run the model together, so a rank with no batch borrows one.
+
+    It gives [] when no rank has a batch.
+    """
+
+    def turn() -> list:
+        busy = gather(batch is not None, "a turn")
+        if all(busy) or not any(busy):
+            return [work(batch)] if batch else []
+        lender = busy.index(True)
+        lent = gather(_to_lend(batch) if batch and rank() == lender else None)[lender]
+        return [work(batch or _borrowed(lent))]
+
+    return in_lockstep(turn) if is_sharded() else [work(batch)] if batch else []
+
+
+def _to_lend(batch: Batch) -> dict:
+    """The fields of its first group, on the CPU. Of `common`, which may be large, only the shapes."""
+    common = {name: tensor.to("meta") for name, tensor in batch.common.items()}
+    return tree_map_only(Tensor, Tensor.cpu, vars(divided(batch, 0)[0]) | {"common": {}}) | {"common": common}
+
+
+def _borrowed(lent: dict) -> Batch:
+    device = torch.device(lent["layout"].device.type)  # with no number, it is this rank's own GPU
+    fields = tree_map_only(Tensor, lambda t: torch.zeros_like(t, device=device) if t.is_meta else t.to(device), lent)
+    return Batch(**fields | {"layout": replace(lent["layout"], device=device), "borrowed": True})
+
+
 def in_parts(work: Callable[[Batch], Any], batch: Batch) -> list:
-    """[work(batch)], or if that runs out of memory, the results for its halves."""
+    """`take_turn`, or if that runs out of memory, the results for the batch's halves."""
     try:
-        return [work(batch)]
+        return take_turn(work, batch)
     except Exception as error:
         if not is_out_of_memory(error) or len(batch.groups) == 1:
             raise
     return [result for half in divided(batch, len(batch.ids) - 1) for result in in_parts(work, half)]
+
+
+def in_step(work: Callable[[Batch], Any], batches: list[Batch], each: Callable = take_turn) -> list:
+    """`work` of each of this rank's batches. Under --shard it then takes turns until all ranks have finished."""
+    results = [result for batch in batches for result in each(work, batch)]
+    while take_turn(work, None):
+        pass
+    return results
 
 
 def distinct(updates: Updates) -> list[Batch]:
@@ -218,6 +261,7 @@ def with_extra(updates: Updates, more: Callable[[Batch], dict]) -> Updates:
         return replace(batch, extra=batch.extra | tensors)
 
     new = {batch: in_parts(extended, batch) for batch in distinct(updates)}
+    in_step(extended, [])  # this rank has finished, but others may not have
     return [[part for batch in batches for part in new[batch]] for batches in updates]
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nanorl.compute import Compute, T, jit
 from nanorl.config import Config
-from nanorl.distributed import gather
+from nanorl.distributed import gather, is_sharded
 from nanorl.errors import UserError
 from nanorl.forward import Outputs, detached, forward, sampled_logprobs, scores
 from nanorl.kv_cache import Session
@@ -26,6 +26,7 @@ from nanorl.optim import ADAMW, Optimizer, split_critic
 from nanorl.packing import Batch, Group, per_token
 from nanorl.rollout import Generate, Sampler, torch_rollout
 from nanorl.rounding import rounded
+from nanorl.sharding import whole, with_whole_ends
 from nanorl.trees import Tree
 
 
@@ -86,10 +87,12 @@ class Algorithm:
 def torch_engine(run: Run, params: Params, lasting: dict | None = None) -> Generate:
     """The built-in sampler. Its calls share their keys and values, so it must be loaded again after an update.
 
-    With CUDA graphs, its KV cache stays in `lasting` from one step to the next.
+    With CUDA graphs, its KV cache stays in `lasting` from one step to the next. Under --shard it has a whole copy
+    of the policy, so that each rank can decode at its own pace. That copy and the cache are freed before training.
     """
-    session = Session({} if lasting is None else lasting)
-    return partial(torch_rollout, policy(run, params), run.compute, run.sampler, session)
+    model = Model(run.arch, whole(policy(run, params).params, run.compute.dtype, "the sampler's copy of the model"))
+    session = Session({} if lasting is None or is_sharded() else lasting)
+    return partial(torch_rollout, model, run.compute, run.sampler, session)
 
 
 def no_environment(run: Run, examples: list[Example], step: int) -> AbstractContextManager[tuple[Turns, Respond]]:
@@ -126,14 +129,20 @@ class Run:
     score: Callable[[Run, list[Example], Episodes], tuple[Tensor, dict]] = no_score
 
 
+def _with_base(run: Run, trained: Params) -> Params:
+    """In the compute type. Split weights are rounded later, as they are gathered."""
+    return run.base | (trained if is_sharded() else rounded(trained, run.compute.dtype))
+
+
 def policy(run: Run, params: Params) -> Model:
-    """The model that is being trained, in the compute type."""
-    trained = rounded(split_critic(params)[0], run.compute.dtype)
-    return Model(run.arch, with_token_rows(run.base | trained, run.token_ids))
+    """The model that is being trained."""
+    weights = _with_base(run, split_critic(params)[0])
+    weights = with_whole_ends(weights, run.compute.dtype) if run.token_ids else weights
+    return Model(run.arch, with_token_rows(weights, run.token_ids))
 
 
 def critic(run: Run, params: Params) -> Model:
-    return Model(run.arch, run.base | rounded(split_critic(params)[1], run.compute.dtype))
+    return Model(run.arch, _with_base(run, split_critic(params)[1]))
 
 
 def outputs(run: Run, params: Params, batch: Batch) -> Outputs:

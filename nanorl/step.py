@@ -15,11 +15,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nanorl.compute import T, with_fallback
-from nanorl.distributed import gather, rank, world_size
+from nanorl.distributed import gather, in_lockstep, rank, world_size
 from nanorl.errors import blame, is_out_of_memory, require
 from nanorl.optim import State
 from nanorl.packing import Batch, Group, Updates, distinct, divided, packed_length
 from nanorl.run import Example, Run
+from nanorl.sharding import by_rows, local_part
 from nanorl.trees import Tree, map_tensors
 
 Terms = dict[str, Tensor]  # a loss, and other values to log
@@ -125,10 +126,14 @@ def checked(run: Run, state: State, prepared: tuple) -> tuple[Updates, dict, Tre
     expected = ["updates", "metrics", "own state"][: 3 if run.algo.init else 2]
     require(len(prepared) == len(expected), f"this algorithm's `prepare` must return ({', '.join(expected)})")
     own = prepared[2] if run.algo.init else None
-    weights = {tensor.untyped_storage().data_ptr() for tensor in (state.working or state.params).values()}
+    weights = set(map(_address, (state.working or state.params).values()))
     with blame("the state from `prepare`"):  # it may hold the very weights that the step is about to change
-        own = map_tensors(lambda t: t.clone() if t.untyped_storage().data_ptr() in weights else t, own, state.algorithm)
+        own = map_tensors(lambda t: t.clone() if _address(t) in weights else t, by_rows(own), state.algorithm)
     return prepared[0], prepared[1], own
+
+
+def _address(tensor: Tensor) -> int:
+    return local_part(tensor).untyped_storage().data_ptr()
 
 
 def with_retries(work: Callable[[Run, list[Batch]], T], run: Run, state: State, batches: list[Batch]) -> T:
@@ -140,7 +145,7 @@ def with_retries(work: Callable[[Run, list[Batch]], T], run: Run, state: State, 
         compute = state.leaner or run.compute
         parts = [part for batch in batches for part in divided(batch, compute.layout.tokens if state.leaner else inf)]
         try:
-            return with_fallback(compute, partial(work, replace(run, compute=compute), parts))
+            return with_fallback(compute, partial(in_lockstep, partial(work, replace(run, compute=compute), parts)))
         except Exception as error:
             largest = max(parts, key=lambda batch: len(batch.ids), default=None)
             if not is_out_of_memory(error) or not largest or len(largest.groups) == 1 and compute.recompute:

@@ -24,7 +24,8 @@ def prepare_kto(run, params, examples, step):
     answers = [example.samples[0].answer for example in whole_batch(examples)]
     mismatched = pack([[as_sample(e.samples[0].prompt, answers[e.index - 1])] for e in examples], run.compute.layout)
     models = {"policy": policy(run, params), "reference": run.reference}
-    sums = all_sum([{k: infer(run, data_logprobs, model, b).sum() for k, model in models.items()} for b in mismatched])
+    (scored,) = with_extra([mismatched], lambda b: {k: infer(run, data_logprobs, m, b) for k, m in models.items()})
+    sums = all_sum([{k: batch.extra[k].sum() for k in models} for batch in scored])
     kl = {"kl": max((sums["policy"] - sums["reference"]) / len(answers), 0.0)}
     updates, _ = prepare_dpo(run, params, examples, step)
     return with_extra(updates, lambda batch: kl), kl

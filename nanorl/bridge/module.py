@@ -24,6 +24,7 @@ from nanorl.errors import UserError, blame, require
 from nanorl.io.files import write_json
 from nanorl.io.terminal import import_extra
 from nanorl.model import EMBEDDING, Model, Network, Params, linear
+from nanorl.sharding import whole
 
 library = partial(import_extra, "transformers", "transformers")
 
@@ -159,7 +160,8 @@ def call(model: Model, compute: Compute, head: Callable = lambda x: x[..., :1], 
 
     def run(path: str, *args: Any, **keywords: Any) -> Any:
         part, names = bridge.blocks[path]
-        tensors = {key: model.params[name].to(compute.dtype) for key, name in names.items() if name in model.params}
+        ours = {key: model.params[name] for key, name in names.items() if name in model.params}
+        tensors = {key: t.to(compute.dtype) for key, t in whole(ours, compute.dtype, path or "the model").items()}
         if path:
             compiles = compute.compiler.on and bridge.traceable
             part.forward = partial(compiled_block, compute, part) if compiles else partial(type(part).forward, part)

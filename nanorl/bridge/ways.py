@@ -25,6 +25,7 @@ from torch.nn.utils.rnn import pad_sequence
 from nanorl.attention import Span, attend_in_spans, packed_attention, sees
 from nanorl.bridge.module import Bridge, call, library
 from nanorl.compute import Compute
+from nanorl.distributed import most
 from nanorl.errors import UserError, blame, require
 from nanorl.forward import forward
 from nanorl.kv_cache import Session, on_device
@@ -32,6 +33,7 @@ from nanorl.losses import logprobs
 from nanorl.model import EMBEDDING, Arch, Model, Params, unembed
 from nanorl.packing import Batch, as_sample, pack
 from nanorl.rollout import Decoding, Sampler, extend_, pick, torch_rollout, trim
+from nanorl.sharding import has_split
 
 # ── The fast way: the model calls our attention, so it gets our packing and our KV cache ──
 
@@ -121,7 +123,11 @@ def hidden_states(model: Model, compute: Compute, rows: list[Tensor]) -> tuple[l
     """[T] -> [T,D] for each row, and the balance term. Rows of about one length share a call, padded on the right."""
     waiting = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
     states, balances = dict[int, Tensor](), list[Tensor]()
-    while waiting:
+    while most(len(waiting)) if has_split(model.params) else waiting:
+        if not waiting:  # under --shard, keep step with the other ranks, also in the backward pass. This adds 0
+            token = rows[0][None, :1]
+            balances[0] = balances[0] + balanced_call(model, compute, token >= 0, input_ids=token)[0][:0].sum()
+            continue
         longest = len(rows[waiting[0]])
         alike = [i for i in waiting if len(rows[i]) >= 0.8 * longest][: max(compute.layout.tokens // longest, 1)]
         ids, waiting = pad_sequence([rows[i] for i in alike], True, -1), waiting[len(alike) :]

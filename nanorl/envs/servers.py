@@ -20,11 +20,11 @@ from nanorl.config import Config
 from nanorl.distributed import all_sum
 from nanorl.envs.episodes import World, timed
 from nanorl.errors import UserError, require
-from nanorl.io.processes import on_first_rank
+from nanorl.io.processes import Fetch, with_fetch
 from nanorl.io.terminal import hidden_url, say, waiting_for
 from nanorl.model import Params
 from nanorl.optim import split_critic
-from nanorl.packing import Updates, distinct, per_token
+from nanorl.packing import Batch, Updates, distinct, in_step, per_token
 from nanorl.rollout import Generate, Prompts, Reply, Sampler, room_after, trim
 from nanorl.rounding import rounded
 from nanorl.run import Run, infer, policy, policy_logprobs
@@ -93,11 +93,14 @@ def wait_for_server(cfg: Config) -> None:
         time.sleep(0.5)
 
 
-def push_weights(cfg: Config, source: ModelSpec, params: Params) -> None:
-    """Write a whole model and have the server load it. The last one stays until then: SGLang rolls back to it."""
-    folder = Path(f"{cfg.out}", "pushed", uuid.uuid4().hex).resolve()
+def push_weights(run: Run, source: ModelSpec, weights: Params, fetch: Fetch) -> None:
+    """Write a whole model and have the server load it. The last one stays until then: SGLang rolls back to it.
+
+    In 16 bits, a merged adapter is right only on average.
+    """
+    cfg, folder = run.cfg, Path(f"{run.cfg.out}", "pushed", uuid.uuid4().hex).resolve()
     folder.mkdir(parents=True)
-    write_model(folder, source, params)
+    write_model(folder, source, weights, lambda layer: merge(rounded(fetch(layer), run.compute.dtype), run.token_ids))
     calls: dict[str, dict] = {"/update_weights_from_disk": {"model_path": str(folder), "weight_version": folder.name}}
     if cfg.rollout == "vllm":  # only while it is paused may it borrow its KV cache's memory for the reload
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
@@ -155,8 +158,9 @@ def checked_reply(ids: list, logprobs: list, finish: str, sampler: Sampler, limi
 
 def server_engine(source: ModelSpec, world: World, run: Run, params: Params) -> Generate:
     """All ranks wait until the server has the policy. Then each may ask it for replies, as often as it needs."""
+    weights = run.base | split_critic(params)[0]
     with timed(world, "sample"):
-        on_first_rank(lambda: push_weights(run.cfg, source, merged_policy(run, params)))
+        with_fetch(partial(push_weights, run, source, weights), weights)
 
     def ask(prompts: Prompts, uniform: Tensor) -> list[list[Reply]]:
         _, group, limit = uniform.shape  # the server draws its own random numbers
@@ -169,26 +173,23 @@ def server_engine(source: ModelSpec, world: World, run: Run, params: Params) -> 
     return ask
 
 
-def merged_policy(run: Run, params: Params) -> Params:
-    """The policy in plain weights. In 16 bits, a merged adapter is right only on average."""
-    return merge(run.base, rounded(split_critic(params)[0], run.compute.dtype), run.token_ids)
-
-
 # ── Checking the server's weights ──
 
 
 @torch.no_grad()
 def verify_server(run: Run, params: Params, updates: Updates) -> dict:
     """Compare the server's log-probs with the trainer's, and stop if its weights differ. Returns the metrics."""
-    parts = []
-    for batch in distinct(updates):
-        sampled, old = batch.extra.get("sampled"), batch.extra.get("old")
-        if sampled is not None and old is not sampled:  # else it is `replayed`, and came from earlier weights
-            old = infer(run, policy_logprobs, policy(run, params), batch)[0] if old is None else old
-            logps = {"server_gap": old, "server_gap_to_reference": batch.extra.get("reference")}
-            gaps = {name: mismatch(run.cfg, logp, sampled).sum() for name, logp in logps.items() if logp is not None}
-            parts.append(gaps | {"tokens": per_token(batch).sum()})
-    sums = all_sum(parts)
+
+    def gaps_of(batch: Batch) -> dict:
+        sampled, old = batch.extra["sampled"], batch.extra.get("old")
+        old = infer(run, policy_logprobs, policy(run, params), batch)[0] if old is None else old
+        logps = {"server_gap": old, "server_gap_to_reference": batch.extra.get("reference")}
+        gaps = {name: mismatch(run.cfg, logp, sampled).sum() for name, logp in logps.items() if logp is not None}
+        return gaps | {"tokens": per_token(batch).sum()}
+
+    # Not those that are `replayed`, which came from earlier weights.
+    fresh = [b for b in distinct(updates) if "sampled" in b.extra and b.extra.get("old") is not b.extra["sampled"]]
+    sums = all_sum(in_step(gaps_of, fresh))
     tokens = sums.pop("tokens", 0)
     means = {name: value / tokens for name, value in sums.items()}
     check_server(run.cfg, means, tokens)

@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, contextmanager
 from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
@@ -16,8 +16,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from filelock import FileLock
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from nanorl.errors import blame, require
@@ -43,13 +44,26 @@ def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2, default=jsonable) + "\n")
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    """The file gets the usual permissions. safetensors' stricter ones would lock out another user's server."""
-    path.touch()
-    mode = path.stat().st_mode
-    save_file(tensors, path, metadata)
-    with suppress(OSError):  # some shared disks have no permissions to set
-        path.chmod(mode)
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().flatten().contiguous().view(torch.uint8).cpu().numpy().data
+
+
+def write_tensors(path: Path, tensors: dict, metadata: dict | None = None, parts: Iterable[dict] | None = None) -> None:
+    """A safetensors file, written a tensor at a time. That library would first copy them all to the host's memory.
+
+    With `parts`, the numbers come from those, and `tensors` gives only the shapes and types.
+    """
+    empty = save({name: torch.empty(0, dtype=tensor.dtype) for name, tensor in tensors.items()}, metadata)
+    header, end = json.loads(empty[8:]), 0
+    for name in (name for name in header if name in tensors):  # the library's order keeps each type aligned
+        header[name] |= {"shape": tensors[name].shape, "data_offsets": [end, end := end + tensors[name].nbytes]}
+    text = (text := json.dumps(header).encode()) + b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in (item for part in parts or [tensors] for item in part.items()):
+            file.seek(8 + len(text) + header.pop(name)["data_offsets"][0])
+            file.write(bytes_of(tensor))
+    assert not header.keys() & tensors, "a tensor was not written"
 
 
 def digest(value: object) -> str:

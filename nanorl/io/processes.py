@@ -22,9 +22,11 @@ import torch.distributed.nn  # if first imported later, it keeps the group alive
 from torch.distributed.device_mesh import DeviceMesh
 
 from nanorl.compute import T
-from nanorl.distributed import IN_COLLECTIVE, gather, rank, world_size
+from nanorl.distributed import IN_COLLECTIVE, SHARDING, gather, rank, world_size
 from nanorl.errors import RankError, UserError, is_out_of_memory, require
 from nanorl.io.terminal import EXPECTED, last_line, waiting_for
+from nanorl.model import Params
+from nanorl.sharding import gather_and_cast, is_split
 
 # ── Ranks ──
 
@@ -119,7 +121,7 @@ def set_timeout(timeout: timedelta) -> None:
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """If the block fails on one rank it fails on all, so that none is left waiting. It must use no collective."""
+    """If the block fails on one rank it fails on all, so that none is left waiting. None may be in a collective."""
     failure = None
     try:
         yield
@@ -138,6 +140,43 @@ def together(work: Callable[[], T]) -> T:
 def on_first_rank(work: Callable[[], T]) -> T:
     """Rank 0 does `work`, and all ranks get its result or its error."""
     return gather(together(lambda: work() if rank() == 0 else None))[0]
+
+
+# ── --shard ──
+
+Fetch = Callable[[Params], Params]  # gives the tensors whole
+
+
+@contextmanager
+def sharding(on: bool) -> Iterator[None]:
+    """In the block, a run's weights are split over all ranks."""
+    if on and world_size() > 1:
+        SHARDING.mesh = DeviceMesh.from_group(dist.group.WORLD, local_device().type)  # type: ignore[arg-type]
+        # Only the compiler reads this. It would keep the group alive, whose threads can then abort the exit.
+        vars(SHARDING.mesh).get("_pg_registry", {}).clear()
+    try:
+        yield
+    finally:
+        SHARDING.mesh = None
+
+
+def with_fetch(work: Callable[[Fetch], None], *models: Params) -> None:
+    """Rank 0 does `work(fetch)`, and may fetch any tensors of these models. The others send their rows as it asks."""
+    tensors = [tensor for params in models for tensor in params.values()]
+    numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+
+    def asked(number: int | None) -> Any:
+        number = gather(number)[0]
+        return None if number is None else gather_and_cast(tensors[number], tensors[number].dtype)
+
+    with failing_together():
+        while rank() > 0 and asked(None) is not None:
+            pass
+        if rank() == 0:
+            try:
+                work(lambda params: {name: asked(numbers[id(t)]) if is_split(t) else t for name, t in params.items()})
+            finally:
+                asked(None)
 
 
 # ── Workers. They are forked, so they inherit their function ──
@@ -187,11 +226,3 @@ def map_on_cores(function: Callable, items: Iterator[tuple[Any, int]], most: int
             yield from (future.result() for future, _ in pending)
     except BrokenExecutor as error:
         raise UserError("a process that was encoding the data crashed or was killed, perhaps for its memory") from error
-
-
-def new_mesh(device: torch.device) -> DeviceMesh:
-    """A one-dimensional mesh of all ranks, on the existing process group."""
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
-    # Only the compiler reads this. It would keep the group alive, whose threads can then abort the exit.
-    vars(mesh).get("_pg_registry", {}).clear()
-    return mesh

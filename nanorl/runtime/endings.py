@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from threading import Event, Thread, current_thread, main_thread
 
-from nanorl.distributed import gather, local_part, rank
+from nanorl.distributed import gather, rank
 from nanorl.errors import RankError, UserError, is_out_of_memory, require
 from nanorl.io.processes import on_first_rank
 from nanorl.io.terminal import EXPECTED, Stopped, say, show
@@ -24,6 +24,7 @@ from nanorl.run import Run
 from nanorl.runtime.collapse import Collapse, require_no_collapse
 from nanorl.runtime.folder import METRICS_LOG, Folder, is_writer, save, write_checkpoint
 from nanorl.runtime.report import NO_GRADIENT, how_to_resume, lacks_gradient, read_log
+from nanorl.sharding import local_part
 
 
 @contextmanager
@@ -51,13 +52,13 @@ def saving_on_exit(run: Run, state: State, folder: Folder) -> Iterator[Callable[
         except BaseException as error:
             if is_out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)  # saving needs a little of the memory that they hold
-            if not rescue(run, state, folder) and is_writer(state) and state.step > folder.written:
+            if not rescue(run, state, folder) and is_writer() and state.step > folder.written:
                 back = f"its checkpoint of step {folder.written}" if folder.written else "its start"
                 show(f"warning: step {state.step} cannot be saved, since the next step's updates had begun.")
                 show(f"  The run goes back to {back}.")
             # All ranks have such an error. If one of them left, torchrun would cut the others' save short.
             if isinstance(error, UserError) and not isinstance(error, RankError):
-                with suppress(RuntimeError):
+                with suppress(RuntimeError, RankError):
                     gather(None)
             raise
         finally:
@@ -71,7 +72,7 @@ def rescue(run: Run, state: State, folder: Folder) -> bool:
     """Save if the state can be saved, and return whether it can. No other rank is asked, since it may be dead."""
     with state.lock:
         try:
-            due = state.can_be_saved and is_writer(state) and state.step > folder.written
+            due = state.can_be_saved and is_writer() and state.step > folder.written
             if due and write_checkpoint(run, state, folder):
                 show(how_to_resume(run.cfg, state.step, folder.functions is not None))
         except EXPECTED as error:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -24,14 +23,14 @@ from nanorl.errors import require
 from nanorl.experience import sample_episodes
 from nanorl.forward import detached
 from nanorl.io.files import digest, publish, read_json, write_json
-from nanorl.io.processes import on_first_rank
+from nanorl.io.processes import Fetch, with_fetch
 from nanorl.io.terminal import say
 from nanorl.model import Params
 from nanorl.optim import State, working_copy_
-from nanorl.packing import Batch, distinct, in_parts, sample_sums
+from nanorl.packing import Batch, distinct, in_parts, in_step, sample_sums
 from nanorl.rollout import Sampler
 from nanorl.run import Run, outputs, torch_engine, total_weight
-from nanorl.runtime.export import gathered, write_adapter, write_policy
+from nanorl.runtime.export import write_adapter, write_policy
 from nanorl.runtime.folder import EVAL_LOG, SCORES_LOG, Folder
 from nanorl.runtime.report import append, summary
 from nanorl.runtime.result import MEASURES
@@ -61,7 +60,7 @@ def evaluate_(run: Run, state: State, folder: Folder, terms_of: Callable) -> Non
     if run.cfg.keep_best:
         metric = "eval/" + re.sub("^(min:|max:)?(eval/)?", "", run.cfg.keep_best)
         require(metric in metrics, f"--keep-best {run.cfg.keep_best}: this run's metrics are {', '.join(metrics)}")
-        on_first_rank(partial(write_if_better, run, gathered(run, state, folder), folder, metric))
+        with_fetch(partial(write_if_better, run, state, folder, metric), run.base, state.params)
 
 
 @torch.no_grad()
@@ -130,14 +129,13 @@ def held_out_terms(run: Run, params: Params, data: Dataset, terms_of: Callable, 
     A state that has an entry for each training example gets, for each held-out one, the entry that `init` gives.
     """
     first, init = len(run.data) - len(data), run.algo.init
-    own, parts = extended(own, init(run, params), first) if init else None, defaultdict[str, list](list)
+    own, parts = extended(own, init(run, params), first) if init else None, Scores(accuracy=[], loss=[])
 
-    def sums_of(batch: Batch) -> Terms:
+    def results_of(batch: Batch) -> tuple[Terms, dict]:
         out = detached(outputs(run, params, batch), batch, run.compute)
         terms, weights = jit(terms_of, run.compute)(run, out, batch), run.algo.weight(batch)
-        for name in terms.keys() & {"accuracy", "loss"}:
-            parts[name] += by_example(terms[name] * weights, weights, batch).tolist()
-        return {name: weighted_sum(term, weights) for name, term in terms.items()}
+        each = {name: by_example(terms[name] * weights, weights, batch) for name in terms.keys() & parts}
+        return {name: weighted_sum(term, weights) for name, term in terms.items()}, each
 
     def totals(numbers: np.ndarray) -> tuple[dict, float, float]:
         """The terms' sums, their weight, and the loss's denominator."""
@@ -145,7 +143,9 @@ def held_out_terms(run: Run, params: Params, data: Dataset, terms_of: Callable, 
         for some in np.split(numbers, range(256, len(numbers), 256)):
             examples, state = take(run.data, first + some), [copy_of(own)] if init else []
             batches = distinct(run.algo.prepare(run, params, examples, int(some[0]), *state)[0])
-            sums += [part for batch in batches for part in in_parts(sums_of, batch)]
+            for its_sums, each in in_step(results_of, batches, in_parts):
+                sums.append(its_sums)
+                parts.update({name: parts[name] + values.tolist() for name, values in each.items()})
             weight = total_weight(run, batches)
             total, denominator = total + weight, denominator + loss_denominator(run, batches, weight)
         return all_sum(sums), total, denominator
@@ -156,7 +156,7 @@ def held_out_terms(run: Run, params: Params, data: Dataset, terms_of: Callable, 
         return {name: sum(its.get(name, 0) for its in sums) / divisor for name, divisor in divisors.items()}
 
     files = [totals(numbers) if len(numbers) else ({}, 0.0, 0.0) for numbers in data.spans]
-    scores = {name: list(chain(*gather(parts[name]))) for name in ("accuracy", "loss")}
+    scores = {name: list(chain(*gather(values))) for name, values in parts.items()}
     denominator = sum(file[2] for file in files)  # the loss's scores are scaled so that their mean is the metric
     scores["loss"] = [value * len(scores["loss"]) / denominator for value in scores["loss"]]
     return with_sources(data, means(files), [means([file]) for file in files]), scores
@@ -254,7 +254,7 @@ def is_loss(metric: str) -> bool:
     return any(f"{metric}/".startswith(f"{loss}/") for loss in LOSSES)
 
 
-def write_if_better(run: Run, state: State, folder: Folder, metric: str) -> None:
+def write_if_better(run: Run, state: State, folder: Folder, metric: str, fetch: Fetch) -> None:
     """The best value is saved with its model, so it survives a resume. A tie keeps the earlier model."""
     cfg, path, value = run.cfg, folder.out / "best", state.unlogged[metric]
     held = [file.info["identity"] for data in (folder.held_out, folder.questions) if data for file in data.files]
@@ -271,8 +271,8 @@ def write_if_better(run: Run, state: State, folder: Folder, metric: str) -> None
         elif value >= best["value"] if way == "min" else value <= best["value"]:
             return
     with publish(path) as new:
-        write_policy(new, run, state, folder)
+        write_policy(new, run, state, folder, fetch)
         if cfg.lora_rank:
-            write_adapter(new / "adapter", run, state, folder)
+            write_adapter(new / "adapter", run, state, folder, fetch)
         write_json(new / "best.json", dict(metric=metric, value=value, step=state.step, measure=measure, scale=scale))
     say(f"{metric} {value:.4g} is the {'lowest' if way == 'min' else 'highest'} so far. That model is in {path}.")

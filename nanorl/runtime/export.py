@@ -1,28 +1,24 @@
 """Exporting the trained model, and under LoRA its adapter."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from nanorl.bridge.module import bridge_of, to_theirs
-from nanorl.distributed import gather_and_cast, rank
 from nanorl.io.files import publish
+from nanorl.io.processes import Fetch
 from nanorl.lora import new_token_rows, with_token_rows
 from nanorl.model import Params
 from nanorl.optim import State, split_critic
 from nanorl.rounding import rounded
 from nanorl.run import Run
 from nanorl.runtime.folder import Folder, source_of
+from nanorl.sharding import ENDS
 from nanorl.text.tokenizer import write_tokenizer
 from nanorl.weights.adapters import merge, write_peft
 from nanorl.weights.configs import without_head
 from nanorl.weights.hf import ModelSpec, write_generation_config, write_model
 from nanorl.weights.stages import Stages, side_by_side
-
-
-def on_cpu(params: Params) -> Params:
-    return {name: tensor.cpu() for name, tensor in params.items()}
 
 
 def export_dtype(run: Run, source: ModelSpec) -> torch.dtype:
@@ -32,30 +28,28 @@ def export_dtype(run: Run, source: ModelSpec) -> torch.dtype:
     return own if run.cfg.dtype == "auto" else run.compute.dtype
 
 
-def gathered(run: Run, state: State, folder: Folder) -> State:
-    """The state with the policy's whole weights on rank 0's CPU, to export. All ranks call it."""
-    dtype = torch.float32 if run.cfg.lora_rank else export_dtype(run, folder.source)  # an adapter is merged first
-    whole = ((name, gather_and_cast(tensor, dtype)) for name, tensor in split_critic(state.params)[0].items())
-    return replace(state, params={name: tensor.cpu() for name, tensor in whole if rank() == 0})
+def write_policy(path: Path, run: Run, state: State, folder: Folder, fetch: Fetch) -> None:
+    """Write the policy with LoRA merged, and rounded as it is in training."""
+
+    def plain(layer: Params) -> Params:
+        return rounded(merge(fetch(layer), run.token_ids), export_dtype(run, folder.source))
+
+    write_model(path, source_of(run, folder), run.base | split_critic(state.params)[0], plain, state.step)
 
 
-def write_policy(path: Path, run: Run, state: State, folder: Folder) -> None:
-    """Write the policy of a `gathered` state, with LoRA merged, and rounded as it is in training."""
-    params = merge(on_cpu(run.base), state.params, run.token_ids) if run.cfg.lora_rank else state.params
-    write_model(path, source_of(run, folder), rounded(params, export_dtype(run, folder.source)), state.step)
-
-
-def write_adapter(path: Path, run: Run, state: State, folder: Folder) -> None:
-    """Write the adapter of a `gathered` state, with those of any earlier stages."""
-    source, base = source_of(run, folder), on_cpu(run.base)
+def write_adapter(path: Path, run: Run, state: State, folder: Folder, fetch: Fetch) -> None:
+    """Write the adapter, with those of any earlier stages."""
+    source, trained = source_of(run, folder), fetch(split_critic(state.params)[0])
     if not (stages := folder.stages):  # peft needs the starting model as a plain folder
         with publish(folder.out / "base") as new:
-            write_model(new, source, base)
+            write_model(new, source, run.base, fetch)
         stages = Stages(str((folder.out / "base").absolute()))
     ids = tuple(sorted({*stages.token_ids, *run.token_ids}))
-    tables = with_token_rows(base | state.params, run.token_ids)
+    ends = fetch({name: tensor for name, tensor in run.base.items() if name.startswith(ENDS) and ids})
+    tables = with_token_rows(ends | trained, run.token_ids)
     rows = new_token_rows(without_head(tables) if run.algo.classifier else tables, ids)
-    adapter = state.params | side_by_side([*stages.adapters, state.params]) | rounded(rows, torch.float32)
+    lora = side_by_side([*stages.adapters, {name: tensor.cpu() for name, tensor in trained.items()}])
+    adapter = trained | lora | rounded(rows, torch.float32)
     if bridge := bridge_of(source):
         adapter = to_theirs(bridge, adapter)
     # With transformers' code they get their whole names, since a vision tower has projections too.
@@ -68,8 +62,8 @@ def write_adapter(path: Path, run: Run, state: State, folder: Folder) -> None:
             write_generation_config(new, source)
 
 
-def export(run: Run, state: State, folder: Folder) -> None:
+def export(run: Run, state: State, folder: Folder, fetch: Fetch) -> None:
     if run.cfg.lora_rank:
-        write_adapter(folder.out / "adapter", run, state, folder)
+        write_adapter(folder.out / "adapter", run, state, folder, fetch)
     with publish(folder.out / "model") as new:
-        write_policy(new, run, state, folder)
+        write_policy(new, run, state, folder, fetch)

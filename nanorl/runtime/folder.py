@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from nanorl import __version__
 from nanorl.config import Config, Hardware
-from nanorl.distributed import gather, mesh_of, rank, world_size
+from nanorl.distributed import gather, is_sharded, rank, world_size
 from nanorl.envs.episodes import World
 from nanorl.errors import UserError, blame, require
 from nanorl.io.files import read_json, sync
@@ -121,13 +121,13 @@ def save(run: Run, state: State, folder: Folder) -> None:
     """All ranks call it, and go on once the checkpoint is complete."""
     if run.algo.init and world_size() > 1 and len(set(gather(digest_of(state.algorithm)))) > 1:
         say("warning: the algorithm's own state differs between the ranks, and only rank 0's is saved.")
-    together(lambda: is_writer(state) and write_checkpoint(run, state, folder))
+    together(lambda: is_writer() and write_checkpoint(run, state, folder))
     folder.saved, folder.saved_at = state.step, time.monotonic()
 
 
-def is_writer(state: State) -> bool:
+def is_writer() -> bool:
     """Without --shard all ranks hold the same state, and rank 0 saves it."""
-    return rank() == 0 or mesh_of(state.params) is not None
+    return rank() == 0 or is_sharded()
 
 
 def write_checkpoint(run: Run, state: State, folder: Folder) -> bool:

@@ -12,13 +12,13 @@ import torch
 from nanorl.config import Config
 from nanorl.envs.servers import wait_for_server
 from nanorl.errors import require
-from nanorl.io.processes import on_first_rank, process_group
+from nanorl.io.processes import on_first_rank, process_group, sharding, with_fetch
 from nanorl.optim import State
 from nanorl.run import Algorithm, Run
 from nanorl.runtime.collapse import require_no_collapse
 from nanorl.runtime.dry_run import preview, show_estimate
 from nanorl.runtime.endings import explain_failure, require_success
-from nanorl.runtime.export import export, gathered
+from nanorl.runtime.export import export
 from nanorl.runtime.flags import as_list, check_values, configure, resolve
 from nanorl.runtime.folder import METRICS_LOG, Folder, claim_folder, resume_
 from nanorl.runtime.memory import fitted, free_memory
@@ -53,7 +53,7 @@ def launch(train: Train, algo: Algorithm, cfg: Config, functions: dict | None = 
             preview(run, folder)
             show_estimate(run, folder)
         return cfg
-    with process_group() as begin_training, claim_folder(cfg) as cfg:
+    with process_group() as begin_training, sharding(cfg.shard), claim_folder(cfg) as cfg:
         run, folder = plan_to_fit(cfg, algo, functions)
         run, state = load_weights(run, folder)
         if not resume_(run, state, folder):
@@ -70,7 +70,7 @@ def launch(train: Train, algo: Algorithm, cfg: Config, functions: dict | None = 
         with explain_failure(str(folder.out), library):
             train(run, state, folder)
             require_success(state, folder)
-            on_first_rank(partial(export, run, gathered(run, state, folder), folder))
+            with_fetch(partial(export, run, state, folder), run.base, state.params)
         say_result(run, folder)
     return cfg
 

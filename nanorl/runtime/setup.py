@@ -10,29 +10,30 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from nanorl.bridge.module import bridge_of
 from nanorl.compute import Compiler, Compute
 from nanorl.config import Config, Hardware
-from nanorl.distributed import by_rows, from_rows, gather, gather_and_cast, mesh_of, own_rows, world_size
+from nanorl.distributed import gather, is_sharded, world_size
 from nanorl.envs.episodes import World, connected, tools_on_offer
 from nanorl.envs.rewards import load_rewards
 from nanorl.envs.servers import server_engine
 from nanorl.errors import blame, require
 from nanorl.io.files import load_function
 from nanorl.io.privacy import is_private
-from nanorl.io.processes import local_device, new_mesh
+from nanorl.io.processes import local_device
 from nanorl.io.terminal import say
 from nanorl.lora import new_adapter, new_token_rows
 from nanorl.model import EMBEDDING, Model, Params
-from nanorl.optim import CRITIC, State, new_state
+from nanorl.optim import CRITIC, State
 from nanorl.packing import Layout
+from nanorl.rounding import rounded
 from nanorl.run import Algorithm, Run, torch_engine
 from nanorl.runtime.defaults import WARMUP, as_started, for_model, sampler_for, with_defaults, with_learning_rate
 from nanorl.runtime.flags import check_flags, check_sampling, ignored_flags
 from nanorl.runtime.folder import Folder
 from nanorl.runtime.inputs import added_tokens, has_chats, input_digests, open_data, open_models, untrained_markers
+from nanorl.sharding import by_rows, placed
 from nanorl.step import steps_per_epoch
 from nanorl.text.encoders import is_prompt
 from nanorl.text.messages import has_prompt
@@ -63,7 +64,7 @@ def choose_compute(cfg: Hardware, longest: int = 0, spare: int = 0, most: int | 
     layout, compiler = Layout(tokens, width, compiled, device), Compiler(on=compiled, required=cfg.compile == "on")
     if cuda:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and ours always vary
-    return Compute(layout, dtype, compiler, cfg.recompute, cfg.decode_rows)
+    return Compute(layout, dtype, compiler, cfg.recompute or cfg.shard and world_size() > 1, cfg.decode_rows)
 
 
 def keep_freed_memory() -> None:
@@ -186,18 +187,6 @@ def to_train(run: Run, weights: Params) -> Params:
     return params | new_token_rows(weights, run.token_ids)
 
 
-def trainable(run: Run, weights: Params) -> Params:
-    """The master weights: copies in fp32 on the device, and under --shard only this rank's rows."""
-    device = run.compute.layout.device
-    mesh = new_mesh(device) if run.cfg.shard and world_size() > 1 else None
-
-    def master(tensor: Tensor) -> Tensor:
-        rows = (tensor if mesh is None else tensor[own_rows(len(tensor))]).to(device, torch.float32, copy=True)
-        return rows if mesh is None else from_rows(rows, tensor.shape, mesh)
-
-    return {name: master(tensor) for name, tensor in to_train(run, weights).items()}
-
-
 def load_weights(run: Run, folder: Folder) -> tuple[Run, State]:
     """Give the run its frozen models and the folder its identity, and make the state of step 0."""
     weights = read_weights(folder.source, run.cfg.seed)
@@ -222,29 +211,27 @@ def load_weights(run: Run, folder: Folder) -> tuple[Run, State]:
         "teacher": None,
         "eval-share": cfg.eval_share if cfg.data and not cfg.eval_data else 0.0,
     }
-    refers = has_reference(run)
-    start = frozen(weights, run.compute) if refers or cfg.lora_rank else {}
+    refers, split, device = has_reference(run), is_sharded(), run.compute.layout.device
+    start = frozen(weights, run.compute, split) if refers or cfg.lora_rank else {}
     run = replace(run, base=start if cfg.lora_rank else {}, reference=Model(run.arch, start) if refers else None)
     if folder.teacher:
         teacher = read_weights(folder.teacher)
         identity["teacher"] = fingerprint(folder.teacher, teacher)
-        run = replace(run, teacher=Model(folder.teacher.arch, frozen(teacher, run.compute)))
+        run = replace(run, teacher=Model(folder.teacher.arch, frozen(teacher, run.compute, split)))
     require(all(other == identity for other in gather(identity)), "the ranks differ in their model, data or flags")
-    masters = trainable(run, weights)
+    masters = {name: placed(tensor, device, torch.float32, split) for name, tensor in to_train(run, weights).items()}
     del weights
-    state, sharded = new_state(masters, run.algo.optimizer), mesh_of(masters) is not None
+    state = State(masters, by_rows(run.algo.optimizer.init(masters)))
     outline(state.optimizer)  # fails now if it cannot be saved
-    if sharded:
-        state.optimizer = by_rows(state.optimizer)
-    if run.compute.dtype != torch.float32 or sharded:
-        state.working = {name: gather_and_cast(tensor, run.compute.dtype) for name, tensor in masters.items()}
+    if run.compute.dtype != torch.float32 and not split:
+        state.working = rounded(masters, run.compute.dtype)
     if run.algo.init:
         with torch.no_grad(), blame("the state from `init`"):  # it is copied, since it may be the very weights
-            state.algorithm = copy_of(run.algo.init(run, state.working or masters))
+            state.algorithm = copy_of(by_rows(run.algo.init(run, state.working or masters)))
     keep_freed_memory()
     count, dtype = sum(t.numel() for t in state.params.values()), str(run.compute.dtype).removeprefix("torch.")
-    where = f"{world_size()} x {run.compute.layout.device.type}, {dtype}" + ", compiled" * run.compute.compiler.on
-    where += ", sharded" * sharded
+    where = f"{world_size()} x {device.type}, {dtype}" + ", compiled" * run.compute.compiler.on
+    where += ", sharded" * split
     if run.token_ids:
         tokens = " ".join(decode(folder.source.tokenizer, [id]) for id in run.token_ids)
         say(f"The embeddings of {tokens} train beside the adapter, since those tokens are new to the model.")

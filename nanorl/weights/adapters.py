@@ -6,25 +6,27 @@ from itertools import product
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from nanorl.errors import blame, require
 from nanorl.io.files import read_json, read_tensors, write_json, write_tensors
 from nanorl.lora import TOKEN_ROWS, with_token_rows
 from nanorl.model import EMBEDDING, LORA_SCALE, Params
 from nanorl.rounding import round_stochastically
+from nanorl.weights.lazy import lazily
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 VARIANTS = r"use_(?!rslora).*|alora_invocation_tokens|layer_replication|target_parameters|arrow_config|lora_bias"
 
 
-def merge(base: Params, adapter: Params, ids: tuple[int, ...]) -> Params:
-    """Plain weights for `base | adapter`, whose token rows are those of `ids`. The base is never written to."""
-    merged = base | {name: tensor for name, tensor in adapter.items() if ".lora_" not in name}
-    for name, a in adapter.items():
+def merge(params: Params, ids: tuple[int, ...]) -> Params:
+    """Plain weights for a `base | adapter`, or a layer of it, whose token rows are those of `ids`."""
+    merged = {name: tensor for name, tensor in params.items() if ".lora_" not in name}
+    for name, a in params.items():
         if name.endswith(".lora_A.weight"):
-            target, b = name.replace(".lora_A", ""), adapter[name.replace("lora_A", "lora_B")]
-            exact = torch.addmm(base[target].float(), b.float(), a.float(), alpha=LORA_SCALE)
-            merged[target] = round_stochastically(exact, base[target].dtype)
+            target, b = name.replace(".lora_A", ""), params[name.replace("lora_A", "lora_B")]
+            exact = torch.addmm(params[target].float(), b.float(), a.float(), alpha=LORA_SCALE)
+            merged[target] = round_stochastically(exact, params[target].dtype)
     return with_token_rows(merged, ids)
 
 
@@ -73,9 +75,13 @@ def adapted(weights: Params, config: dict, adapter: Params) -> Params:
     for name, a in adapter.items():
         if match := re.fullmatch(r"(.*)\.lora_(embedding_)?A(\.weight)?", name):
             module, b = match[1], adapter[name.replace("_A", "_B")]
-            change = scale_of(config, module, len(a)) * b.float() @ a.float()
-            weights[f"{module}.weight"] = weights[f"{module}.weight"].float() + (change.T if match[2] else change)
+            scale, target = scale_of(config, module, len(a)), f"{module}.weight"
+            weights[target] = lazily(changed, weights[target], scale * b.float(), a.float(), bool(match[2]))
     return weights
+
+
+def changed(weight: Tensor, b: Tensor, a: Tensor, transposed: bool) -> Tensor:
+    return weight.float() + ((b @ a).T if transposed else b @ a)
 
 
 def with_whole_experts(adapter: Params, targets: tuple) -> tuple[Params, tuple]:

@@ -11,20 +11,22 @@ import re
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
-import safetensors.torch
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from nanorl.distributed import from_rows, is_split, local_part, mesh_of, own_rows, rank, world_size
+from nanorl.distributed import SHARDING, is_sharded, rank, world_size
 from nanorl.errors import UserError, blame, require
 from nanorl.io import files
 from nanorl.io.privacy import only_for_owner
 from nanorl.io.terminal import EXPECTED
 from nanorl.model import Params
 from nanorl.optim import State
+from nanorl.sharding import from_rows, is_split, local_part, own_rows
 from nanorl.trees import Tree, outline, rebuild, tensors_of, types_of
+from nanorl.weights.lazy import lazily
 
 FORMAT = 2
 KEEP = 2  # the newest checkpoints
@@ -50,20 +52,14 @@ def file_names(parts: int, kinds: tuple[str, ...] = tuple(KINDS)) -> list[str]:
 
 
 def digest_of(tree: Tree) -> bytes:
-    contents = safetensors.torch.save(plain_tensors(tensors_of(tree)), {"outline": f"{outline(tree)}"})
-    return hashlib.sha256(contents).digest()
-
-
-def plain_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that are transposed or share memory, so those are copied."""
-    last_user = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}
-    alone = set(last_user.values())
-    return {name: tensor.to("cpu", copy=name not in alone).contiguous() for name, tensor in tensors.items()}
+    """Of all that should be the same on every rank."""
+    contents = [files.bytes_of(local_part(tensor)) for tensor in tensors_of(tree).values() if not is_split(tensor)]
+    return hashlib.sha256(b"".join([f"{outline(tree)}".encode(), *contents])).digest()
 
 
 def add_part(out: Path, state: State, has_own: bool, described: dict) -> bool:
     """Write this rank's part. If that completes the checkpoint, publish it, remove old ones and return True."""
-    new, parts = out / f"checkpoints/.step-{state.step:06}.new", 1 if mesh_of(state.params) is None else world_size()
+    new, parts = out / f"checkpoints/.step-{state.step:06}.new", world_size() if is_sharded() else 1
     try:
         complete = write_part(new, state, has_own, described, parts)
     except EXPECTED:
@@ -95,7 +91,7 @@ def write_part(folder: Path, state: State, has_own: bool, described: dict, parts
     for path, start in zip(paths, KINDS.values()):
         tensors = {name.removeprefix(start): rest.pop(name) for name in list(rest) if name.startswith(start)}
         metadata = None if start else {"outline": json.dumps(outline(state.optimizer))}
-        files.write_tensors(path, plain_tensors(tensors), metadata)
+        files.write_tensors(path, tensors, metadata)
     if rank() == 0:
         paths.append(folder / "state.json")
         with only_for_owner("samples" in state.unlogged):  # they quote the user's rows
@@ -196,40 +192,43 @@ def joined(pieces: list[Tensor], rows: slice | None = None) -> Tensor:
 def read_params(folder: Path, saved: dict) -> Params:
     verify_files(folder, saved, file_names(saved["parts"], ("params",)))
     pieces = read_pieces(folder, saved, ("params",))
-    return {path.removeprefix(KINDS["params"]): joined(parts) for path, parts in pieces.items()}
+    return {path.removeprefix(KINDS["params"]): lazily(joined, parts) for path, parts in pieces.items()}
 
 
 def read_state_(state: State, folder: Path, saved: dict, device: torch.device) -> None:
     """Each rank reads its own part of the state, however many ranks wrote the checkpoint."""
-    pieces, params, mesh = read_pieces(folder, saved), tensors_of(state.params, "params"), mesh_of(state.params)
+    pieces, params = read_pieces(folder, saved), tensors_of(state.params, "params")
     shapes = {path: shape_of(parts) for path, parts in pieces.items() if path.startswith(KINDS["params"])}
     require(shapes == {path: tensor.shape for path, tensor in params.items()}, f"{folder} lacks this run's tensors")
     for path, tensor in params.items():
         local_part(tensor).copy_(joined(pieces[path], own_rows(len(tensor)) if is_split(tensor) else None))
 
     shape, types = read_outline(folder, saved) or outline(state.optimizer), types_of(state.optimizer)
-    split = {path: is_split(tensor) for path, tensor in tensors_of(state.optimizer).items()}
-    replicated = [path for path, tensor in tensors_of(state.optimizer).items() if local_part(tensor) is not tensor]
-    require(split.keys() <= pieces.keys(), f"{folder} has another optimiser's state; choose another --out")
-    state.optimizer = None  # so that memory never holds two
+    initial: Any = tensors_of(state.optimizer) | tensors_of(state.algorithm, OWN)
+    split = {path: is_split(tensor) for path, tensor in initial.items()}
+    replicated = [path for path, tensor in initial.items() if local_part(tensor) is not tensor]
+    known = tensors_of(state.optimizer).keys() <= pieces.keys()
+    require(known, f"{folder} has another optimiser's state; choose another --out")
+    state.optimizer = initial = None  # so that memory never holds two
 
     def tensor_at(path: str, kind: str) -> Tensor:
-        """A tensor is laid out as `init` laid it out. One that `update` added later is split, unless it is a scalar."""
-        size, where = shape_of(pieces[path]), device if kind == device.type else "cpu"
-        if mesh is not None and split.get(path, len(size) > 0):
-            return from_rows(joined(pieces[path], own_rows(size[0])).to(device, copy=True), size, mesh)
-        tensor = joined(pieces[path]).to(where, copy=True)
-        return torch.distributed.tensor.DTensor.from_local(tensor, mesh) if path in replicated else tensor
+        """A tensor is laid out as `init` laid it out.
 
-    def own_tensor_at(path: str, kind: str) -> Tensor:
-        return joined(pieces[path]).to(device if kind == device.type else "cpu", copy=True)
+        One that came later is split if it was saved so or is named as a weight, and an optimiser's unless a scalar.
+        """
+        size, where = shape_of(pieces[path]), device if kind == device.type else "cpu"
+        as_weight = len(pieces[path]) > 1 or shapes.get(KINDS["params"] + path.rpartition("/")[2]) == size
+        if is_sharded() and split.get(path, as_weight if path.startswith(OWN) else len(size) > 0):
+            return from_rows(joined(pieces[path], own_rows(size[0])).to(device, copy=True), size)
+        tensor = joined(pieces[path]).to(where, copy=True)
+        return torch.distributed.tensor.DTensor.from_local(tensor, SHARDING.mesh) if path in replicated else tensor
 
     with blame(f"{folder} has another optimiser's state", KeyError, TypeError):
         state.optimizer = rebuild(shape, tensor_at, types)
     with blame(f"{folder} has another state than this algorithm's", KeyError, TypeError):
         numbers = dict(saved["state"])
         if OWN in numbers:
-            numbers[OWN] = rebuild(numbers[OWN], own_tensor_at, types_of(state.algorithm), OWN)
+            numbers[OWN] = rebuild(numbers[OWN], tensor_at, types_of(state.algorithm), OWN)
     vars(state).update(numbers)
 
 

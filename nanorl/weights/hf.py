@@ -3,8 +3,11 @@
 import hashlib
 import re
 import sys
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +15,22 @@ import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import safe_open
+from torch import Tensor
 
 from nanorl.bridge.module import bridge_of, load_, to_ours, to_stored, to_theirs
 from nanorl.bridge.ways import choose_way_
 from nanorl.compute import Compute
 from nanorl.errors import UserError, blame, require
-from nanorl.io.files import digest, read_json, read_tensors, write_json, write_tensors
+from nanorl.io.files import bytes_of, digest, read_json, read_tensors, write_json, write_tensors
 from nanorl.io.terminal import EXPECTED, say, waiting_for
 from nanorl.model import EMBEDDING, Arch, Params
 from nanorl.optim import split_critic
-from nanorl.rounding import round_stochastically
+from nanorl.sharding import placed
 from nanorl.text.tokenizer import FILES, Tokenizer, read_tokenizer, train_tokenizer, with_template, write_tokenizer
 from nanorl.weights import adapters, configs
 from nanorl.weights.adapters import merge
 from nanorl.weights.checkpoints import checkpoints, file_name, is_checkpoint, read_description, read_params, step_of
+from nanorl.weights.lazy import lazily
 
 Origins = dict[str, str]  # what each model's name resolved to when it was first used: NAME@COMMIT, or an absolute path
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
@@ -202,8 +207,12 @@ def checkpoint_weights(folder: Path, base: ModelSpec) -> Params:
     if not lora:
         return params
     require(fingerprint(base, start) == saved["identity"]["model"], f"{folder} adapts {base.name}, which has changed")
-    wide = {name: tensor.float() for name, tensor in start.items()}
-    return merge(wide, params, tuple(saved["token_ids"]))
+
+    def merged(name: str) -> Tensor:
+        its = {key: tensor for key, tensor in params.items() if key.startswith(name.removesuffix("weight"))}
+        return merge({name: (start | its)[name].float()} | its, tuple(saved["token_ids"]))[name]
+
+    return {name: lazily(merged, name) for name in [*start, *params.keys() & {"score.weight"}]}
 
 
 def fingerprint(source: ModelSpec, weights: Params) -> str:
@@ -212,17 +221,19 @@ def fingerprint(source: ModelSpec, weights: Params) -> str:
     vocab = {token: id for token, id in vocab.items() if token not in source.tokenizer.late}  # tokenizer.json's
     hashed = hashlib.sha256(digest([source.config, vocab, source.tokenizer.template]).encode())
     for name in sorted(weights) if source.name else []:  # a fresh model is its config and the seed
-        hashed.update(weights[name].flatten().view(torch.uint8).numpy().data)
+        hashed.update(bytes_of(weights[name]))
     return hashed.hexdigest()
 
 
 def fresh_weights(config: dict, seed: int) -> Params:
     random = np.random.RandomState(seed)  # its numbers are the same in every version and on every machine
-    shapes = configs.tensor_shapes(config)
-    params = {name: torch.full(shape, float(not name.endswith("bias"))) for name, shape in shapes.items()}
-    for matrix in (tensor for tensor in params.values() if tensor.ndim == 2):
-        matrix.copy_(torch.from_numpy(random.normal(0, 0.02, matrix.shape)))
-    return params
+
+    def draw(state: tuple, name: str, shape: tuple) -> Tensor:
+        random.set_state(state)
+        values = random.normal(0, 0.02, shape) if len(shape) == 2 else np.full(shape, not name.endswith("bias"))
+        return torch.from_numpy(values).float()
+
+    return {name: lazily(draw, random.get_state(), name, size) for name, size in configs.tensor_shapes(config).items()}
 
 
 def read_weights(source: ModelSpec, seed: int = 0) -> Params:
@@ -261,13 +272,18 @@ def write_generation_config(folder: Path, source: ModelSpec) -> None:
     write_json(folder / "generation_config.json", source.generation | {"eos_token_id": list(source.tokenizer.stops)})
 
 
-def write_model(folder: Path, source: ModelSpec, params: Params, step: int = 0) -> None:
-    """A folder that transformers opens as a language model, or as a classifier if `params` has a score."""
-    dtype, tokenizer = str(params[EMBEDDING].dtype).removeprefix("torch."), source.tokenizer
+def write_model(folder: Path, source: ModelSpec, params: Params, plain: Callable = dict, step: int = 0) -> None:
+    """A folder that transformers opens as a language model, or as a classifier if `params` has a score.
+
+    `plain` turns some of `params` into the weights to write. It gets a layer at a time, and first only their shapes.
+    """
+    params = configs.without_head(params) if "score.weight" in params else params
+    shapes = plain({name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in params.items()})
+    dtype, tokenizer = str(shapes[EMBEDDING].dtype).removeprefix("torch."), source.tokenizer
     config = configs.with_settings(configs.with_both_ropes(source.config), dtype=dtype, torch_dtype=dtype)
     config.pop("auto_map", None)  # it names code that was not run and is not copied
     if classifier := "score.weight" in params:
-        params, config = configs.without_head(params), config | {"id2label": {0: "reward"}, "label2id": {"reward": 0}}
+        config |= {"id2label": {0: "reward"}, "label2id": {"reward": 0}}
         if source.text_config.get("pad_token_id") is None and (pad := tokenizer.padding_token):  # a batch needs one
             config = configs.with_settings(config, pad_token_id=tokenizer.special[pad])
             tokenizer = replace(tokenizer, config=tokenizer.config | {"pad_token": pad})
@@ -276,15 +292,26 @@ def write_model(folder: Path, source: ModelSpec, params: Params, step: int = 0) 
     config["architectures"] = [configs.class_name(config, source.arch, classifier)]
     write_json(folder / "config.json", config)
     write_tokenizer(folder, tokenizer)
-    if bridge := bridge_of(source):
-        params = bridge.others | to_stored(bridge, to_theirs(bridge, params))
-    write_tensors(folder / "model.safetensors", params, {"format": "pt", "step": str(step)})
+    bridge, metadata = bridge_of(source), {"format": "pt", "step": str(step)}
+
+    def stored(weights: Params) -> Params:
+        return to_stored(bridge, to_theirs(bridge, weights)) if bridge else weights
+
+    others, parts = bridge.others if bridge else {}, (stored(plain(layer)) for layer in by_layer(params))
+    write_tensors(folder / "model.safetensors", others | stored(shapes), metadata, chain([others], parts))
 
 
-def frozen(params: Params, compute: Compute) -> Params:
+def by_layer(params: Params) -> list[Params]:
+    """The tensors in groups, by the first number in their names."""
+    groups = defaultdict[tuple, Params](dict)
+    for name, tensor in params.items():
+        groups[tuple(re.findall(r"\.\d+\.", name)[:1])][name] = tensor
+    return list(groups.values())
+
+
+def frozen(params: Params, compute: Compute, split: bool = False) -> Params:
     """A copy that is not trained: on the device, and rounded as the policy is, so that the two start equal."""
-    device, dtype = compute.layout.device, compute.dtype
-    return {name: round_stochastically(tensor.to(device, copy=True), dtype) for name, tensor in params.items()}
+    return {name: placed(tensor, compute.layout.device, compute.dtype, split) for name, tensor in params.items()}
 
 
 # ── From a model's name to its files: a folder, a run's newest weights, or one commit on the Hub ──

@@ -21,7 +21,7 @@ from torch.testing import assert_close
 from nanorl import runtime, train
 from nanorl.envs.episodes import connected
 from nanorl.io.terminal import run_main
-from nanorl.optim import views, working_copy_
+from nanorl.optim import flat_like, views, working_copy_
 from nanorl.runtime.flags import check_values
 from nanorl.runtime.flags import configure as configure_for
 from nanorl.runtime.setup import load_weights, plan
@@ -102,13 +102,9 @@ def with_world(run, **changes):
     return connected(run, replace(world_of(run), **changes))
 
 
-def flat_for(state):
-    return torch.zeros(sum(t.numel() for t in state.params.values()), device=next(iter(state.params.values())).device)
-
-
 def step_(run, state):
     """One step. Returns its metrics."""
-    train.step_(run, state, flat_for(state))
+    train.step_(run, state, flat_like(state.params))
     return state.unlogged
 
 
@@ -129,8 +125,9 @@ def prepare(run, state):
 def gradient(run, state, batches=None):
     """The means and the gradient of the first update."""
     batches = prepare(run, state)[0] if batches is None else batches
-    flat, total = flat_for(state), train.total_weight(run, batches)
-    return train.gradient_(run, state, working_copy_(state), batches, total, flat), views(flat, state.params)
+    flat, total = flat_like(state.params), train.total_weight(run, batches)
+    params = working_copy_(state, run.compute)
+    return train.gradient_(run, state, params, batches, total, flat), views(flat, state.params)
 
 
 def nudge_(params, size=0.02):

@@ -16,11 +16,13 @@ from nanorl import train
 from nanorl.distributed import rank
 from nanorl.io.processes import process_group
 from nanorl.optim import Optimizer, working_copy_
+from nanorl.sharding import whole
 
 
 def save(run, state, folder, real=runtime.save):
     real(run, state, folder)
-    save_file(working_copy_(state), f"{run.cfg.out}/rank-{rank()}.safetensors")
+    weights = whole(working_copy_(state, run.compute), run.compute.dtype, "the test")
+    save_file(weights, f"{run.cfg.out}/rank-{rank()}.safetensors")
 
 
 def factored_update_(params, grads, state, rates, count, cfg):

@@ -9,15 +9,16 @@ import peft
 import pytest
 import torch
 import transformers
+from fake_server import serve
 from families import family_model, reopened
 from helpers import fit, gradient, hf_model, job, nudge_, prepare, same_weights, setup, stop_after, weights
 from models import IDS, edit_config, our_logits, their_logits
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import nanorl.runtime as runtime
 from nanorl import generate
 from nanorl.config import Config
-from nanorl.envs.servers import merged_policy
 from nanorl.errors import UserError
 from nanorl.lora import TOKEN_ROWS
 from nanorl.optim import ADAMW, new_state, update_
@@ -115,11 +116,14 @@ def test_large_embeddings_move_at_a_rate_to_match(size, factor):
 
 
 def test_the_sampler_and_a_server_get_the_markers_rows_in_bf16():
-    flags = job("grpo", hf_model("model", "llama", eos_token_id=0)[1]), "--lora-rank 2 --dtype bf16"
+    flags = job("grpo", model := hf_model("model", "llama", eos_token_id=0)[1]), "--lora-rank 2 --dtype bf16 --out out"
     run, state = setup(*flags)
     nudge_(state.params, 0.3)
     assert gradient(run, state)[0]["rollout_gap"] < 0.05
-    pushed, rows = merged_policy(run, state.params), state.params["lm_head" + TOKEN_ROWS]
+    with serve("sglang", model, torch.bfloat16) as server:
+        run, _ = setup(*flags, server.flags)
+        run.load_engine(run, state.params)
+    pushed, rows = load_file(server.loaded[-1] / "model.safetensors"), state.params["lm_head" + TOKEN_ROWS]
     assert pushed.keys() == run.base.keys()
     assert_close(pushed["lm_head.weight"][list(run.token_ids)].float(), rows, atol=0, rtol=1e-2)
 

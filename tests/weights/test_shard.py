@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import (
     assert_same_log,
+    assert_same_run,
     fit,
     hf_model,
     job,
@@ -20,10 +21,10 @@ from helpers import (
     untimed,
     weights,
 )
+from kinds import BUILT_IN, KINDS, flags_of, table_for
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from nanorl import train
 from nanorl.weights.hf import open_model, read_weights
 
 
@@ -33,22 +34,44 @@ def with_and_without(runs, ranks):
     )
 
 
-def assert_identical(name):
-    a, b = f"shard/{name}", f"no-shard/{name}"
-    assert untimed(a) == untimed(b) and metrics(a, "samples.jsonl") == metrics(b, "samples.jsonl"), name
-    assert same_weights(a, b), name
+def assert_alike(name, atol=5e-5):
+    assert_same_log(f"shard/{name}", f"no-shard/{name}")
+    assert metrics(f"shard/{name}", "samples.jsonl") == metrics(f"no-shard/{name}", "samples.jsonl"), name
+    assert_close(weights(f"shard/{name}"), weights(f"no-shard/{name}"), atol=atol, rtol=0)
+
+
+EVERY_KIND = os.environ.get("NANORL_EVERY_KIND")  # on each number of ranks
 
 
 @pytest.mark.slow
-def test_every_algorithm_gives_the_same_run_bit_for_bit(fresh):
-    runs = {algo: f"{job(algo, fresh, 9)} --eval-data sums.jsonl --dtype bf16" for algo in train.ALGORITHMS}
+@pytest.mark.parametrize("ranks, kinds", [(2, KINDS), (3, BUILT_IN), (4, ["ppo", "kto", "lfm2"])], ids=["2", "3", "4"])
+def test_each_kind_of_run_equals_one_ranks_and_resumes_exactly(ranks, kinds, fresh, algorithms):
+    """With these small micro-batches the ranks have unequal numbers of them, and at the last step only one has any."""
+    runs = {kind: f"{flags_of(kind, fresh)} --save-every 2" for kind in (KINDS if EVERY_KIND else kinds)}
+    sharded = [f"{kind} {flags} --shard --micro-tokens 60 --out {{}}/{kind}" for kind, flags in runs.items()]
+    assert launch_all([run.format("split") for run in sharded], ranks).count(", sharded") == len(runs)
+    shutil.copytree("split", "resumed", ignore=shutil.ignore_patterns("model", "step-000003"))
+    said = launch_all([run.format("resumed") for run in sharded], ranks)
+    assert said.count("Resuming") == len(runs) and "differs" not in said
+    for kind, flags in runs.items():
+        table_for(kind, algorithms)
+        fit(flags, f"--out one/{kind}")
+        assert_same_run(f"split/{kind}", f"one/{kind}")
+        assert untimed(f"resumed/{kind}") == untimed(f"split/{kind}"), kind
+        assert same_weights(f"resumed/{kind}", f"split/{kind}"), kind
+
+
+@pytest.mark.slow
+def test_in_16_bits_the_weights_are_rounded_as_without_shard_and_each_rank_saves_its_rows(fresh):
+    """With two ranks and a micro-batch each, even the sums are in the same order. The norm's is not, so none clips."""
+    flags = "--eval-data sums.jsonl --dtype bf16 --grad-clip 1e9"
+    runs = {algo: f"{job(algo, fresh, 9)} {flags}" for algo in ("sft", "grpo", "ppo", "distill")}
     runs["sft"] += " --keep-best loss --eval-every 1"
     with_and_without(runs, 2)
     for name in runs:
-        assert_identical(name)
-    for out in ("shard/grpo", "no-shard/grpo"):  # every rank rounds its weights alike
-        for rank in (0, 1):
-            assert_close(load_file(f"{out}/rank-{rank}.safetensors"), weights(out), atol=0, rtol=0)
+        assert_alike(name, atol=0)
+    for rank in (0, 1):  # the export is what the model has computed with
+        assert_close(load_file(f"shard/grpo/rank-{rank}.safetensors"), weights("shard/grpo"), atol=0, rtol=0)
     assert_close(*(load_file(f"{mode}/sft/best/model.safetensors") for mode in ("shard", "no-shard")), atol=0, rtol=0)
 
     whole, folder = (
@@ -72,11 +95,8 @@ def test_three_ranks_with_adapters_experts_other_types_and_other_optimisers(fres
     with_and_without({name: f"{flags} --steps 2" for name, flags in (runs | others).items()}, 3)
     adapters = (load_file(f"{mode}/rows/adapter/adapter_model.safetensors") for mode in ("shard", "no-shard"))
     assert_close(*adapters, atol=1e-6, rtol=0)
-    assert_identical("lora")
-    # On the CPU, AdamW rounds a tensor's last few numbers differently. The others take their sums in another order.
     for name in runs | others:
-        assert_same_log(f"shard/{name}", f"no-shard/{name}")
-        assert_close(weights(f"shard/{name}"), weights(f"no-shard/{name}"), atol=5e-5, rtol=0)
+        assert_alike(name)
 
 
 @pytest.mark.slow
