@@ -19,7 +19,7 @@ from nanorl.errors import UserError
 from nanorl.forward import COMPILED_LOGITS, LOGITS_AT_ONCE
 from nanorl.io.processes import local_device
 from nanorl.io.terminal import say
-from nanorl.model import EMBEDDING, Arch, Params, layers
+from nanorl.model import EMBEDDING, Params, layers
 from nanorl.packing import TILE
 from nanorl.run import Run
 from nanorl.runtime.folder import Folder
@@ -27,7 +27,7 @@ from nanorl.runtime.setup import compute_for, has_reference, most_added, to_trai
 from nanorl.step import usual_numbers
 from nanorl.trees import tensors_of
 from nanorl.weights.configs import shapes_of
-from nanorl.weights.hf import open_model
+from nanorl.weights.hf import ModelSpec, by_layer, open_model
 
 GIB = 2**30
 OVERHEAD = {
@@ -42,8 +42,9 @@ SLOTS = 128, 64, 32, 16, 8, 4  # for --decode-rows
 # ── The estimate ──
 
 
-def shapes_only(config: dict, arch: Arch) -> Params:
-    return {name: torch.empty(shape, device="meta") for name, shape in shapes_of(config, arch).items()}
+def shapes_only(source: ModelSpec | None) -> Params:
+    shapes = shapes_of(source.config, source.arch) if source else {}
+    return {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
 
 
 def count(params: Params) -> int:
@@ -83,55 +84,58 @@ def most_in_a_step(run: Run, lengths: np.ndarray, ranks: int) -> float:
     return max(steps, default=0) / ranks + lengths.max() * (1 - 1 / ranks)
 
 
-def weights_memory(run: Run, folder: Folder, weights: Params, ranks: int) -> dict[str, float]:
+def weights_memory(run: Run, folder: Folder, weights: Params, parts: int) -> dict[str, float]:
+    """What stays for the whole run, where --shard splits it into this many `parts`. Reward models are never split."""
     cfg, size = run.cfg, run.compute.dtype.itemsize
     trained = {name: tensor.to("meta", torch.float32) for name, tensor in to_train(run, weights).items()}
     optimizer = sum(tensor.nbytes for tensor in tensors_of(run.algo.optimizer.init(trained)).values())
-    parts = ranks if cfg.shard else 1
-    frozen = [folder.source] if cfg.lora_rank or has_reference(run) else []
-    frozen += [folder.teacher] if folder.teacher else []
-    frozen += [open_model(spec, folder.origins, cfg.model_impl) for spec in cfg.reward if names_a_model(spec)]
+    frozen = [weights] * bool(cfg.lora_rank or has_reference(run)) + [shapes_only(folder.teacher)]
+    rewards = [shapes_only(open_model(s, folder.origins, cfg.model_impl)) for s in cfg.reward if names_a_model(s)]
     return {
         "master weights and optimiser": (4 * count(trained) + optimizer) / parts,
-        "gradient": 4 * count(trained),
-        "working copy": size * count(trained) if size < 4 or parts > 1 else 0,
-        "frozen models": size * sum(count(shapes_only(source.config, source.arch)) for source in frozen),
+        "gradient": 4 * count(trained) / parts,
+        "working copy": size * count(trained) if size < 4 and parts == 1 else 0,
+        "frozen models": size * (sum(map(count, frozen)) / parts + sum(map(count, rewards))),
         "overhead": OVERHEAD[run.compute.layout.device.type],
     }
 
 
-def passes_memory(run: Run, folder: Folder, weights: Params, ranks: int) -> Callable[[Compute], dict[str, float]]:
-    """What the forward and backward passes and decoding take, as a function of how they are computed."""
-    cfg, algo, lengths, (vocab, width) = run.cfg, run.algo, folder.data.lengths, weights[EMBEDDING].shape
+def estimator(run: Run, folder: Folder, ranks: int) -> Callable[..., dict[str, float]]:
+    """From shapes alone, the bytes for each purpose, as a function of how the passes and decoding are computed."""
+    cfg, algo, lengths, weights = run.cfg, run.algo, folder.data.lengths, shapes_only(folder.source)
+    split, (vocab, width) = cfg.shard and ranks > 1, weights[EMBEDDING].shape
+    lasting = weights_memory(run, folder, weights, ranks if split else 1)
     kept, keys = per_layer(run, folder.source.text_config, weights)
     in_a_step, longest = most_in_a_step(run, lengths, ranks), lengths.max() + most_added(cfg, algo, lengths.max())
     replies = cfg.group_size * math.ceil(cfg.batch_size / ranks) if algo.samples and not cfg.rollout_url else 0
     tables = 3 if not cfg.lora_rank or run.token_ids else 0  # the head's gradient, the embedding's, and their sum
+    gathered = max(map(count, by_layer(weights))) * (1 if cfg.lora_rank else 2)  # a layer or the tables, and gradients
 
-    def parts(compute: Compute) -> dict[str, float]:
+    def parts(compute: Compute, share: float = 1) -> dict[str, float]:
+        """A `share` below 1 allows for batches and replies that are shorter than they may be."""
         size, device, compiled = compute.dtype.itemsize, compute.layout.device.type, compute.compiler.on
-        tokens = min(in_a_step, compute.layout.width) + TILE * compiled
-        per_token = len(kept) * width if compute.recompute else sum(kept)
-        per_token += 2 * max(kept) if compute.recompute or compiled else 0  # a layer that runs again, whole or in part
+        tokens, recompute = min(in_a_step, compute.layout.width) + TILE * compiled, compute.recompute or split
+        per_token = len(kept) * width if recompute else sum(kept)
+        per_token += 2 * max(kept) if recompute or compiled else 0  # a layer that runs again, whole or in part
         at_once = LOGITS_AT_ONCE[device] * (COMPILED_LOGITS if compiled else 1)
         logits = 0 if algo.classifier else min(tokens * vocab, at_once)
         per_logit = size * (2 + algo.teacher) if compiled else (2 * size + 12) * (1 + algo.teacher)
         cached = min(replies, compute.decode_rows) * longest
         if device == "cuda":  # with CUDA graphs, evaluation's cache also stays
             cached = max(cached, math.prod(compute.cache_shape))
-        return {
-            "activations": size * tokens * per_token * (1 + algo.critic),
-            "head": max(logits * per_logit, tables * size * vocab * width),
-            "KV cache": size * cached * 2 * keys,
+        passes = {
+            "activations": share * size * tokens * per_token * (1 + algo.critic),
+            "head": share * max(logits * per_logit, tables * size * vocab * width),
         }
+        sampler = size * count(weights) - sum(passes.values()) if compute.cache_shape[0] else 0  # it is freed for them
+        whole = max(size * gathered, sampler) * split
+        return lasting | passes | {"KV cache": share * size * cached * 2 * keys, "gathered weights": whole}
 
     return parts
 
 
 def estimate(run: Run, folder: Folder, ranks: int) -> dict[str, float]:
-    """The bytes on the device for each purpose, from shapes alone."""
-    weights = shapes_only(folder.source.config, run.arch)
-    return weights_memory(run, folder, weights, ranks) | passes_memory(run, folder, weights, ranks)(run.compute)
+    return estimator(run, folder, ranks)(run.compute)
 
 
 # ── Fitting the GPU ──
@@ -166,14 +170,12 @@ def with_needs(run: Run, folder: Folder) -> Iterator[tuple[Config, float]]:
 
     The default --max-len is far above most episodes, so those are taken to have --max-turns of the longest replies.
     """
-    cfg, weights, ranks = run.cfg, shapes_only(folder.source.config, run.arch), world_size()
-    lasting = sum(weights_memory(run, folder, weights, ranks).values())
+    cfg = run.cfg
     usual = min(cfg.max_len, folder.longest + (cfg.max_turns - 1) * cfg.max_new_tokens)
     for max_len in (usual if "max_len" in cfg.automatic else cfg.max_len, 0):  # before the last turn, under --env
-        passes = passes_memory(replace(run, cfg=replace(cfg, max_len=max_len)), folder, weights, ranks)
-        for choice in choices(cfg, len(weights[EMBEDDING])):
-            compute = compute_for(replace(choice, max_len=max_len), run.algo, folder)
-            yield choice, lasting + sum(passes(compute).values())
+        parts = estimator(replace(run, cfg=replace(cfg, max_len=max_len)), folder, world_size())
+        for choice in choices(cfg, folder.source.text_config["vocab_size"]):
+            yield choice, sum(parts(compute_for(replace(choice, max_len=max_len), run.algo, folder)).values())
 
 
 def fitted(run: Run, folder: Folder, free: float) -> Run:
@@ -184,7 +186,7 @@ def fitted(run: Run, folder: Folder, free: float) -> Run:
             break
     else:
         require_room(run, folder, free)
-    flags = f"--micro-tokens {cfg.micro_tokens} --{'' if cfg.recompute else 'no-'}recompute"
+    flags = f"--micro-tokens {cfg.micro_tokens} --{'' if run.compute.recompute else 'no-'}recompute"
     flags += f" --decode-rows {cfg.decode_rows}" * (run.compute.cache_shape[0] > 0)
     say(f"With {flags}, it needs up to {needed / GIB:.1f} GiB of the {free / GIB:.1f} that are free.")
     return run
@@ -192,19 +194,18 @@ def fitted(run: Run, folder: Folder, free: float) -> Run:
 
 def require_room(run: Run, folder: Folder, free: float) -> None:
     """The estimate of the passes is their most. A run is refused only if half of that, for one turn, is too much."""
-    weights, ranks = shapes_only(folder.source.config, run.arch), world_size()
+    ranks = world_size()
 
     def needs(ranks: int, share: float = 1, **flags: Any) -> float:
         other = replace(run, cfg=(cfg := replace(run.cfg, env=None, **flags)))
-        passes = passes_memory(other, folder, weights, ranks)(compute_for(cfg, run.algo, folder))
-        return sum(weights_memory(other, folder, weights, ranks).values()) + share * sum(passes.values())
+        return sum(estimator(other, folder, ranks)(compute_for(cfg, run.algo, folder), share).values())
 
     if run.cfg.dry_run or needs(ranks, share=0.5) <= free:
         return
     leanest: dict = dict(micro_tokens=SIZES[-1], recompute=True, decode_rows=SLOTS[-1])
     others = {f"--micro-tokens {SIZES[-1]} --recompute --decode-rows {SLOTS[-1]}": needs(ranks, **leanest)}
     others["--lora-rank 16"] = needs(ranks, lora_rank=16, **leanest)
-    others |= {f"--shard on {n} GPUs": needs(n, shard=True, **leanest) for n in (2, 4, 8, 16) if n >= ranks}
+    others |= {f"--shard on {n} GPUs": needs(n, shard=True, **leanest) for n in (2, 4, 8, 16, 32, 64) if n >= ranks}
     fits = [f"{flags} ({size / GIB:.1f} GiB)" for flags, size in others.items() if size <= USABLE * free][:2]
     advice = f"It would fit with {' or '.join(fits)}" if fits else "Use a smaller model, or a shorter --max-len"
     raise UserError(f"the run needs {needs(ranks) / GIB:.1f} GiB, but the GPU has {free / GIB:.1f} free. {advice}")

@@ -68,8 +68,11 @@ def choose_compute(cfg: Hardware, longest: int = 0, spare: int = 0, most: int | 
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system at once, and each step on the CPU would pay to fault them in again."""
-    if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available():
+    """glibc returns large blocks to the system at once, and each step on the CPU would pay to fault them in again.
+
+    Not under --shard, where the gaps that gathered layers leave would take a quarter of the memory.
+    """
+    if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available() and not is_sharded():
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(trim_threshold, -1)
         mallopt(mmap_max, 0)

@@ -1,6 +1,7 @@
 """For docs/results.md: the estimate beside measured peaks on the CPU.
 
 python tests/bench/memory.py [--only 0 1]
+python tests/bench/memory.py --sharding "--algo dpo"     a job with --shard on 1, 2 and 4 ranks
 """
 
 import json
@@ -56,10 +57,21 @@ def measure(model, ranks, length, flags):
         return float(re.search(r"Estimated .*: (\S+) GiB", said)[1]), peak / 2**20, seconds
 
 
-def main(only: tuple[int, ...] = tuple(range(len(RUNS)))):
-    """`only` has numbers of RUNS."""
+def compare_ranks(model, tiny, flags):
+    """The part of the peak that depends on the model is what it has above a tiny model's."""
+    for ranks in (1, 2, 4):
+        (expected, peak, seconds), floor = (
+            measure(m, ranks, 16, f"{flags} --batch-size 4 --shard") for m in (model, tiny)
+        )
+        print(f"| `{flags}` | {ranks} | {seconds:.1f} | {expected} | {peak:.2f} | {peak - floor[1]:.2f} |", flush=True)
+
+
+def main(only: tuple[int, ...] = tuple(range(len(RUNS))), sharding: str = ""):
+    """`only` has numbers of RUNS. `sharding` has a job's flags."""
     with tempfile.TemporaryDirectory() as scratch:
         model = random_model(Path(scratch, "model"), SHAPE)
+        if sharding:
+            return compare_ranks(model, "tiny", sharding)
         for ranks, length, flags in (RUNS[number] for number in only):
             expected, peak, seconds = measure(model, ranks, length, flags)
             print(f"| `{flags}` | {ranks} | {length} | {seconds:.1f} | {expected} | {peak:.2f} |", flush=True)

@@ -21,7 +21,7 @@ from helpers import (
     untimed,
     weights,
 )
-from kinds import BUILT_IN, KINDS, flags_of, table_for
+from kinds import KINDS, flags_of, table_for
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -40,14 +40,19 @@ def assert_alike(name, atol=5e-5):
     assert_close(weights(f"shard/{name}"), weights(f"no-shard/{name}"), atol=atol, rtol=0)
 
 
-EVERY_KIND = os.environ.get("NANORL_EVERY_KIND")  # on each number of ranks
+EVERY_KIND = os.environ.get("NANORL_EVERY_KIND")  # runs them all on each number of ranks, for about half an hour
+SOME_KINDS = {
+    2: "sft reward distill-on-policy dapo replay self_distillation lora-state idle-groups episodes-ppo lfm2".split(),
+    3: ["distill", "kto", "moving_reference"],
+    4: ["dpo", "grpo"],
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks, kinds", [(2, KINDS), (3, BUILT_IN), (4, ["ppo", "kto", "lfm2"])], ids=["2", "3", "4"])
-def test_each_kind_of_run_equals_one_ranks_and_resumes_exactly(ranks, kinds, fresh, algorithms):
+@pytest.mark.parametrize("ranks", SOME_KINDS)
+def test_each_kind_of_run_equals_one_ranks_and_resumes_exactly(ranks, fresh, algorithms):
     """With these small micro-batches the ranks have unequal numbers of them, and at the last step only one has any."""
-    runs = {kind: f"{flags_of(kind, fresh)} --save-every 2" for kind in (KINDS if EVERY_KIND else kinds)}
+    runs = {kind: f"{flags_of(kind, fresh)} --save-every 2" for kind in (KINDS if EVERY_KIND else SOME_KINDS[ranks])}
     sharded = [f"{kind} {flags} --shard --micro-tokens 60 --out {{}}/{kind}" for kind, flags in runs.items()]
     assert launch_all([run.format("split") for run in sharded], ranks).count(", sharded") == len(runs)
     shutil.copytree("split", "resumed", ignore=shutil.ignore_patterns("model", "step-000003"))

@@ -3,12 +3,14 @@
 The model has one of Qwen2.5's shapes and no weights: `--model 7.6B`, by default 0.5B, which `--shape` may change. Any
 other `--model` is loaded as usual. The rows, the reward and the teacher are made up unless they are given. Nothing is
 saved. `--hide GIB` takes that much memory once the run has chosen its settings, as another program might.
+`--ranks N` runs the first of N ranks in torch's fake process group, which sends nothing, and counts what it would send.
 `--peer` runs TRL instead: see peer.py.
 """
 
 import argparse
 import ctypes
 import json
+import os
 import random
 import time
 from contextlib import contextmanager
@@ -20,9 +22,11 @@ from unittest import mock
 import numpy as np
 import torch
 import torch._inductor.config
+import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 from nanorl import model, rollout, runtime, train
+from nanorl.distributed import world_size
 from nanorl.runtime import evaluate, launch, setup
 from nanorl.runtime.flags import as_mapping, configure
 from nanorl.runtime.memory import GIB, estimate
@@ -38,10 +42,11 @@ QWEN = {
     "7.6B": (3584, 28, 28, 4, 18944),
     "14.8B": (5120, 48, 40, 8, 13824),
     "32.8B": (5120, 64, 40, 8, 27648),
+    "72B": (8192, 80, 64, 8, 29568),
 }
 VOCAB, SAMPLED, STOP = 151936, 151665, 2  # Qwen2.5's head has more rows than its tokenizer has tokens
 COUNTS = "launches", "waits", "replays", "captures", "unaligned"  # driver.c keeps these
-seen = argparse.Namespace(peak=0, estimate=0, limit=1, held=None)
+seen = argparse.Namespace(peak=0, estimate=0, limit=1, held=None, sent=0)
 
 
 def around(owner, name):
@@ -52,7 +57,7 @@ def around(owner, name):
 
 # ── Every number that comes back from the device is 0. These are the places where the host needs a better one ──
 
-launch.require_success = launch.gathered = launch.export = launch.say_result = runtime.save = lambda *_: None
+launch.require_success = launch.export = launch.say_result = runtime.save = lambda *_: None
 train.total_weight = evaluate.total_weight = lambda *args, real=train.total_weight: real(*args) or 1000.0
 
 
@@ -61,7 +66,7 @@ def read_weights(real, source, seed=0):
     if source.name and Path(source.name).name != "made-up-teacher":
         return real(source, seed)
     shapes = shapes_of(source.config, source.arch)
-    return {name: torch.empty(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    return {name: torch.zeros((), dtype=torch.bfloat16).expand(shape) for name, shape in shapes.items()}
 
 
 @around(setup, "sampler_for")
@@ -91,12 +96,36 @@ def mixture(real, arch, p, x, live):
         return real(arch, p, x, live)
 
 
+# ── One rank of many ──
+
+
+def as_first_of(ranks):
+    """The other ranks say whatever this one says. Bytes are counted as a ring sends them."""
+    from torch.distributed import _functional_collectives as collectives
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    os.environ |= dict(RANK="0", WORLD_SIZE=str(ranks))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    dist.all_gather_object = lambda values, value: values.__setitem__(slice(None), [value] * ranks)
+
+    def count(owner, name, copies):
+        @around(owner, name)
+        def counted(real, tensor, *args, **named):
+            seen.sent += copies * tensor.nbytes
+            return real(tensor, *args, **named)
+
+    count(collectives, "all_gather_single", ranks - 1)
+    count(collectives, "reduce_scatter_single", (ranks - 1) / ranks)
+    count(dist, "all_reduce", 2 * (ranks - 1) / ranks)
+
+
 # ── Counting ──
 
 
 def counts():
     found = {name: ctypes.c_long.in_dll(ctypes.CDLL(None), name).value for name in COUNTS}
-    return found | {"compilations": counters["stats"]["unique_graphs"]}
+    sent = {"MB sent": round(seen.sent / 1e6)} if world_size() > 1 else {}
+    return found | {"compilations": counters["stats"]["unique_graphs"]} | sent
 
 
 def take_peak():
@@ -109,7 +138,7 @@ def take_peak():
 
 @around(launch, "load_weights")
 def load_weights(real, run, folder):
-    seen.estimate = sum(estimate(run, folder, 1).values()) / GIB
+    seen.estimate = sum(estimate(run, folder, world_size()).values()) / GIB
     seen.held = torch.empty(int(seen.hide * GIB), dtype=torch.uint8, device="cuda")
     return real(run, folder)
 
@@ -167,10 +196,12 @@ def made_up_teacher(folder, shape):
 
 def with_made_up_inputs(args, scratch):
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag, default in dict(model="0.5B", shape="{}", algo="sft", hide="0", peer=None).items():
+    for flag, default in dict(model="0.5B", shape="{}", algo="sft", hide="0", ranks="1", peer=None).items():
         parser.add_argument(f"--{flag}", default=default)
     own, args = parser.parse_known_args(args)
     seen.hide, seen.peer = float(own.hide), own.peer
+    if int(own.ranks) > 1:
+        as_first_of(int(own.ranks))
     algo, given = train.ALGORITHMS[own.algo], {arg.split("=")[0] for arg in args}
     shape = shape_of(own.model if own.model in QWEN else "0.5B") | as_mapping(own.shape)
     flags = dict(algo=own.algo, steps=3, out=scratch / "out", cache_dir=scratch / "cache")
