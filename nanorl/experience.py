@@ -21,19 +21,7 @@ from nanorl.errors import require
 from nanorl.forward import forward
 from nanorl.losses import IGNORE
 from nanorl.model import Model, Params, head
-from nanorl.packing import (
-    Batch,
-    Group,
-    Sample,
-    Updates,
-    distinct,
-    in_step,
-    pack,
-    repack,
-    split_group,
-    unpack,
-    with_extra,
-)
+from nanorl.packing import Batch, Group, Sample, Updates, distinct, in_step, pack, repack, split_group, with_extra
 from nanorl.rollout import Generate, Reply
 from nanorl.run import Episode, Episodes, Example, Run, Turns, infer, policy, policy_logprobs
 from nanorl.sharding import with_whole_ends
@@ -161,9 +149,9 @@ def with_teacher(run: Run, teacher: Model | None, updates: Updates) -> Updates:
 
 def after_other_prompts(run: Run, read: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
     """`read(batch)` [N, ...], for the same trained tokens after each sample's `other_prompt`, where it has one."""
-    if not most(sum(sample.other_prompt is not None for sample in chain(*batch.contents))):
+    if not most(sum(sample.other_prompt is not None for sample in chain(*batch.groups.values()))):
         return read(batch)
-    samples = [with_other_prompt(sample) for sample in chain(*batch.contents)]
+    samples = [with_other_prompt(sample) for sample in chain(*batch.groups.values())]
     longest = max(len(sample.ids) for sample in samples)
     require(longest <= run.sampler.context, f"an `other_prompt` makes {longest:,} tokens, over the model's context")
     values: dict[int, Tensor] = {}  # by the identity of each sample, since packing changes their order
@@ -171,7 +159,7 @@ def after_other_prompts(run: Run, read: Callable[[Batch], Tensor], batch: Batch)
     groups = [part for _, group in by_prompt for part in split_group(list(group), batch.layout.width)]
     others = pack(groups, batch.layout)
     for other, result in zip(others, in_step(read, others)):
-        values.update(zip(map(id, chain(*other.contents)), unpack(result, other)))
+        values.update(zip(map(id, chain(*other.groups.values())), result[: sum(other.lengths)].split(other.lengths)))
     return repack([values[id(sample)] for sample in samples], batch)
 
 

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nanorl.attention import Attention, packed_attention
 from nanorl.compute import Compute, jit, mark_dynamic, with_fallback
-from nanorl.distributed import IN_STEP, SHARDING, in_lockstep
+from nanorl.distributed import IN_STEP, SHARDING, gather, in_lockstep
 from nanorl.errors import RankError
 from nanorl.losses import IGNORE, entropy, shifted_ce
 from nanorl.model import EMBEDDING, Model, Params, after_attention, head, layers, qkv, rms_norm, rope_table, unembed
@@ -33,19 +33,11 @@ LOGITS_AT_ONCE = {"cuda": 2**27, "cpu": 2**26}
 COMPILED_LOGITS = 16  # times as many, since compiled code makes fewer copies
 
 
-def transformer(
-    model: Model, compute: Compute, ids: Tensor, positions: Tensor, real: Tensor, attentions: Iterable[Attention]
-) -> tuple[Tensor, Tensor]:
-    """[T] -> [T,D], before the last norm, and the experts' balance term. `real` [T] is false on padding.
-
-    Training, prefill and decoding differ only in each layer's attention.
-    """
-    x = F.embedding(ids, model.params[EMBEDDING]).to(compute.dtype)
-    return blocks(model, compute, x, positions, real, attentions)
-
-
 def blocks(model: Model, compute: Compute, x: Tensor, positions: Tensor, real: Tensor, attentions: Iterable) -> tuple:
-    """`transformer` after the embedding. [T,D] -> [T,D]"""
+    """From embeddings [T,D] to the states before the last norm [T,D], and the experts' balance term.
+
+    `real` [T] is false on padding. Training, prefill and decoding differ only in each layer's attention.
+    """
 
     def block(i: int, p: Params, x: Tensor, rope: Tensor, attention: Attention) -> tuple[Tensor, list]:
         """One layer. Each half is compiled once, for all layers and lengths."""
@@ -57,7 +49,7 @@ def blocks(model: Model, compute: Compute, x: Tensor, positions: Tensor, real: T
 
     recompute = compute.recompute and torch.is_grad_enabled()
     layer = partial(checkpoint, block, use_reentrant=False) if recompute else block
-    rope, loads = rope_table(model.arch, positions), list[Tensor]()
+    x, rope, loads = x.to(compute.dtype), rope_table(model.arch, positions), list[Tensor]()
     no_rope = rope_table(model.arch, 0 * positions) if model.arch.unrotated else rope
     for i, (p, attention) in enumerate(zip(layers(model.params), attentions)):
         x, load = layer(i, p, x, no_rope if i in model.arch.unrotated else rope, attention)
@@ -82,9 +74,10 @@ def forward(model: Model, compute: Compute, batch: Batch) -> Outputs:
     `hidden` [N,D] is the state that predicts each target, and `head` [V,D] turns it into logits. `real` [N] is false
     on padding. `balance` is the experts' load-balancing term, or 0.
     """
-    split = has_split(model.params)
-    if split and not SHARDING.depth:
-        raise RankError(f"a model was run where the ranks are not kept in step. {IN_STEP}")
+    if split := has_split(model.params):
+        if not SHARDING.depth:
+            raise RankError(f"a model was run where the ranks are not kept in step. {IN_STEP}")
+        gather(None, model.name)  # ranks that ran different models would mix their rows
     model = Model(model.arch, with_whole_ends(model.params, compute.dtype))
 
     def run_blocks() -> tuple[Tensor, Tensor]:
@@ -92,7 +85,8 @@ def forward(model: Model, compute: Compute, batch: Batch) -> Outputs:
             result = network.forward(model, compute, batch)
             return result if isinstance(result, tuple) else (result, torch.zeros((), device=result.device))
         attentions = repeat(packed_attention(model.arch, compute, batch))
-        x, balance = transformer(model, compute, batch.ids, batch.positions, batch.segments > 0, attentions)
+        x = F.embedding(batch.ids, model.params[EMBEDDING])
+        x, balance = blocks(model, compute, x, batch.positions, batch.segments > 0, attentions)
         return rms_norm(model.arch, model.params["model.norm.weight"], x.index_select(0, batch.index)), balance
 
     hidden, balance = with_fallback(compute, partial(in_lockstep, run_blocks) if split else run_blocks)

@@ -17,7 +17,7 @@ from einops import rearrange
 from torch import Tensor
 
 from nanorl.compute import Compute
-from nanorl.forward import transformer
+from nanorl.forward import blocks
 from nanorl.model import EMBEDDING, Model, layers
 
 _LONGEST_READ = 512  # the most tokens that a slot reads in one pass, which bounds the mask's size
@@ -129,7 +129,7 @@ def _read_(model: Model, compute: Compute, cache: KVCache, slots: Any, starts: n
     if network := model.arch.network:
         network.step(model, compute, ids, at, attentions)
     else:
-        transformer(model, compute, ids, at, ids >= 0, attentions)
+        blocks(model, compute, F.embedding(ids, model.params[EMBEDDING]), at, ids >= 0, attentions)
     return count
 
 

@@ -53,6 +53,7 @@ class Arch:
 class Model:
     arch: Arch
     params: Params
+    name: str = "the policy"  # under --shard, the ranks check that they run a model of the same name
 
 
 def linear(p: Params, name: str, x: Tensor) -> Tensor:

@@ -73,11 +73,10 @@ class Batch:
     sample: Tensor  # [N] the sample of each target; a group's samples have consecutive numbers
     extra: dict[str, Tensor]  # [N, ...] each: the samples' own numbers, and what `prepare` adds
     tokens: int  # the samples' total length
-    groups: list[int]  # which of the groups that `pack` was given it holds
+    groups: dict[int, Group]  # those that it holds, by their places in the list that `pack` was given
     lengths: list[int]  # the number of trained tokens in each sample
     group_size: int  # the largest number that divides the size of every group
     layout: Layout
-    contents: list[Group]  # the groups themselves
     on_host: np.ndarray  # [3,T] positions, segments and parents. Reading them from a GPU would make the host wait
     common: dict[str, Tensor] = field(default_factory=dict)  # what else the loss needs, with no axis N
     backward: bool = True  # false where the gradient is expected to be 0
@@ -175,11 +174,10 @@ def _collate(groups: dict[int, Group], layout: Layout) -> Batch:
         sample=tensor(owners[index], padding),
         extra={name: tensor(array, padding) for name, array in extra.items()},
         tokens=sum(len(sample.ids) for sample in samples),
-        groups=list(groups),
+        groups=groups,
         lengths=np.bincount(owners[index], minlength=len(samples)).tolist(),
         group_size=math.gcd(*map(len, groups.values())),
         layout=layout,
-        contents=list(groups.values()),
         on_host=np.stack([positions, segments, parents]),
     )
 
@@ -188,7 +186,7 @@ def divided(batch: Batch, tokens: float) -> list[Batch]:
     """The batch in halves, and those in halves, until each has at most this many tokens or only one group."""
     if len(batch.ids) <= tokens or len(batch.groups) == 1:
         return [batch]
-    groups, parts, start = list(zip(batch.groups, batch.contents)), [], 0
+    groups, parts, start = list(batch.groups.items()), [], 0
     for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
         part = _collate(dict(half), batch.layout)
         places = (start + torch.arange(len(part.targets), device=part.ids.device)) % len(batch.targets)

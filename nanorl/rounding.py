@@ -35,9 +35,7 @@ def _round(weight: Tensor, dither: Tensor, dtype: torch.dtype) -> Tensor:
     return bits.bitwise_and_(-(2 ** DROPPED_BITS[dtype])).view(torch.float32).to(dtype)
 
 
-def round_stochastically(
-    weight: Tensor, dtype: torch.dtype, shape: torch.Size | None = None, rows: Any = ...
-) -> Tensor:
+def round_stochastically(weight: Tensor, dtype: torch.dtype, shape: tuple = (), rows: Any = ...) -> Tensor:
     """`weight` in `dtype`. One that is exact there stays as it is, and a gradient passes straight through.
 
     Under --shard, `weight` is some `rows` of a tensor of this `shape`, and is rounded as it would be there.

@@ -142,7 +142,7 @@ def policy(run: Run, params: Params) -> Model:
 
 
 def critic(run: Run, params: Params) -> Model:
-    return Model(run.arch, _with_base(run, split_critic(params)[1]))
+    return Model(run.arch, _with_base(run, split_critic(params)[1]), "the critic")
 
 
 def outputs(run: Run, params: Params, batch: Batch) -> Outputs:

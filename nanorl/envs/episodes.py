@@ -95,13 +95,12 @@ def environment(world: World, run: Run, examples: list[Example], step: int) -> I
 
     @timed(world, "score")
     def respond(turns: Turns) -> Turns:
-        episodes = {i: with_text(episode, tokenizer) for i, episode in turns.items()}
+        episodes: dict = {i: with_text(episode, tokenizer) for i, episode in turns.items()}
         played = [i for i in episodes if world.env and not episodes[i].left_out]
         outcomes = take_turns([(envs[i], episodes[i].messages[-1]["content"], rows[i]) for i in played], workers)
-        return {
-            **episodes,
-            **{i: with_outcome(episodes[i], o, rows[i], tokenizer, cfg) for i, o in zip(played, outcomes)},
-        }
+        for i, outcome in zip(played, outcomes):
+            episodes[i] = with_outcome(episodes[i], outcome, rows[i], tokenizer, cfg)
+        return episodes
 
     started = environments(world.env, rows, workers)
     with timed(world, "sample"), failing_together(), timed(world, "score"), started as envs:

@@ -101,7 +101,7 @@ def model_reward(source: ModelSpec, weights: Params, compute: Compute, cfg: Conf
         require(longest <= source.context, f"{too_long}. Lower --max-new-tokens or --max-len")
         values = np.zeros(len(groups))
         for batch in pack(groups, eager.layout):
-            values[batch.groups] = scores(forward(model, eager, batch)).tolist()
+            values[list(batch.groups)] = scores(forward(model, eager, batch)).tolist()
         if (abs(values) > clip).any():
             warn_once(f"warning: a reward model's scores beyond ±{clip:g} are clamped, so they tie. See --reward-clip.")
         return values.clip(-clip, clip).tolist()

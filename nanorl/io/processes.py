@@ -96,23 +96,22 @@ def process_group() -> Iterator[Callable[[], None]]:
     """
     if cuda := torch.cuda.is_available():
         torch.cuda.set_device(local_device())
-    if world_size() == 1 or dist.is_initialized():
-        with watching_collectives():
+    with watching_collectives():
+        if world_size() == 1 or dist.is_initialized():
             yield lambda: None
-        return
-    try:
-        with watching_collectives():
-            with waiting_for("the other ranks to start"):
-                store = meet(next(dist.rendezvous("env://", timeout=SETTING_UP))[0])
-            backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-            dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=CONNECTING)
-            set_timeout(SETTING_UP)
+            return
+        with waiting_for("the other ranks to start"):
+            store = meet(next(dist.rendezvous("env://", timeout=SETTING_UP))[0])
+        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=CONNECTING)
+        set_timeout(SETTING_UP)
+        try:
             yield lambda: set_timeout(TRAINING)
-    except UserError as error:  # after an error that not all ranks have, closing the group might wait for the rest
-        if not isinstance(error, RankError):
-            dist.destroy_process_group()
-        raise
-    dist.destroy_process_group()
+        except UserError as error:  # after an error that not all ranks have, closing the group might wait for the rest
+            if not isinstance(error, RankError):
+                dist.destroy_process_group()
+            raise
+        dist.destroy_process_group()
 
 
 def set_timeout(timeout: timedelta) -> None:

@@ -146,10 +146,9 @@ def read_yaml(path: str, types: dict) -> dict:
         name, line = str(key.value).replace("-", "_"), f"line {key.start_mark.line + 1}"
         require(name in types and name != "config", f"{line}: unknown key {key.value!r}")
         require(name not in values, f"{line}: {key.value!r} is given twice")
-        if node.tag.endswith(":null"):
-            require(node.value and NoneType in get_args(types[name]), f"{line}: {key.value} has no value")
-            values[name] = None
-        elif node.value == "None" and not node.style and NoneType in get_args(types[name]):
+        optional = NoneType in get_args(types[name])
+        if node.tag.endswith(":null") or optional and node.value == "None" and not node.style:
+            require(node.value and optional, f"{line}: {key.value} has no value")
             values[name] = None
         elif node.tag.endswith(":bool") and types[name] is bool:
             values[name] = yaml.SafeLoader.bool_values[node.value.lower()]
@@ -238,14 +237,9 @@ def resolve(given: dict, algorithms: dict[str, Algorithm], functions: dict | Non
     values, fixed = defaults | chosen, chosen.keys() | defaults.keys() - {*CHANGED, "max_len"}
     values["automatic"] = tuple(name for name in DERIVED + CHANGED if name not in fixed)
     values |= {name: expand_home(values[name]) for name in PATHS if values.get(name)}
-    if shape := values.get("shape"):
-        values["shape"] = with_floats(shape)
+    if shape := values.get("shape"):  # to YAML, 1e-6 is text
+        values["shape"] = {k: float(v) if re.fullmatch(r"[\d.]+e[-+]?\d+", str(v)) else v for k, v in shape.items()}
     return config_of(values)
-
-
-def with_floats(shape: dict) -> dict:
-    """To YAML, 1e-6 is text."""
-    return {k: float(v) if re.fullmatch(r"[\d.]+e[-+]?\d+", str(v)) else v for k, v in shape.items()}
 
 
 def expand_home(value: Any) -> Any:

@@ -154,9 +154,7 @@ def changes(run: Run, folder: Folder, saved: dict, ignored: Container[str] = ())
     now = {name: value for name, value in settings(run.cfg).items() if name not in ignored and name != "automatic"}
     flags = [(name, value) for name, value in now.items() if before.get(name, value) != value]
     said = [f"--{name.replace('_', '-')} changes from {before[name]} to {value}" for name, value in flags]
-    return said + [
-        f"{name} has changed" for name, digest in folder.inputs.items() if inputs.get(name, digest) != digest
-    ]
+    return said + [f"{name} has changed" for name, new in folder.inputs.items() if inputs.get(name, new) != new]
 
 
 def identity_before_0_3(path: str, cfg: Config) -> str | None:

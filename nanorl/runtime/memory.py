@@ -30,10 +30,8 @@ from nanorl.weights.configs import shapes_of
 from nanorl.weights.hf import ModelSpec, by_layer, open_model
 
 GIB = 2**30
-OVERHEAD = {
-    "cpu": (0.8 if torch.version.cuda else 0.5) * GIB,  # Python and torch, whose CUDA build loads more libraries
-    "cuda": 0.2 * GIB,  # cuBLAS's workspaces, and the batches
-}
+# On the CPU, Python and torch, whose CUDA build loads more libraries. On a GPU, cuBLAS's workspaces and the batches.
+OVERHEAD = {"cpu": (0.8 if torch.version.cuda else 0.5) * GIB, "cuda": 0.2 * GIB}
 USABLE = 0.93  # of a GPU's free memory. The rest is for the allocator's gaps, and for kernels as they load
 NCCL = GIB  # its buffers
 SIZES = range(16384, 0, -1024)  # for --micro-tokens
@@ -123,13 +121,11 @@ def estimator(run: Run, folder: Folder, ranks: int) -> Callable[..., dict[str, f
         cached = min(replies, compute.decode_rows) * longest
         if device == "cuda":  # with CUDA graphs, evaluation's cache also stays
             cached = max(cached, math.prod(compute.cache_shape))
-        passes = {
-            "activations": share * size * tokens * per_token * (1 + algo.critic),
-            "head": share * max(logits * per_logit, tables * size * vocab * width),
-        }
-        sampler = size * count(weights) - sum(passes.values()) if compute.cache_shape[0] else 0  # it is freed for them
-        whole = max(size * gathered, sampler) * split
-        return lasting | passes | {"KV cache": share * size * cached * 2 * keys, "gathered weights": whole}
+        activations = share * size * tokens * per_token * (1 + algo.critic)
+        head = share * max(logits * per_logit, tables * size * vocab * width)
+        sampler = size * count(weights) - activations - head if compute.cache_shape[0] else 0  # it is freed for them
+        cache, whole = share * size * cached * 2 * keys, max(size * gathered, sampler) * split
+        return lasting | {"activations": activations, "head": head, "KV cache": cache, "gathered weights": whole}
 
     return parts
 

@@ -216,11 +216,12 @@ def load_weights(run: Run, folder: Folder) -> tuple[Run, State]:
     }
     refers, split, device = has_reference(run), is_sharded(), run.compute.layout.device
     start = frozen(weights, run.compute, split) if refers or cfg.lora_rank else {}
-    run = replace(run, base=start if cfg.lora_rank else {}, reference=Model(run.arch, start) if refers else None)
+    reference = Model(run.arch, start, "the reference") if refers else None
+    run = replace(run, base=start if cfg.lora_rank else {}, reference=reference)
     if folder.teacher:
         teacher = read_weights(folder.teacher)
         identity["teacher"] = fingerprint(folder.teacher, teacher)
-        run = replace(run, teacher=Model(folder.teacher.arch, frozen(teacher, run.compute, split)))
+        run = replace(run, teacher=Model(folder.teacher.arch, frozen(teacher, run.compute, split), "the teacher"))
     require(all(other == identity for other in gather(identity)), "the ranks differ in their model, data or flags")
     masters = {name: placed(tensor, device, torch.float32, split) for name, tensor in to_train(run, weights).items()}
     del weights

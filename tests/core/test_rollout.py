@@ -100,7 +100,7 @@ def test_a_call_that_fails_leaves_no_half_read_prompt(monkeypatch, graphs):
     call = partial(torch_rollout, Model(source.arch, read_weights(source)), COMPUTE, SAMPLER)
     asked = [np.arange(30, 50)], torch.rand(1, 2, 9)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("nanorl.kv_cache.transformer", None)
+        patch.setattr("nanorl.kv_cache.blocks", None)
         call(session, *asked)
     assert call(session, *asked) == call(Session(), *asked)
 

@@ -68,13 +68,12 @@ def test_a_job_that_cannot_fit_is_refused_before_it_loads_and_what_it_names_fits
     flags = job("sft", "tiny"), "--shape '{hidden_size: 2048, intermediate_size: 8192, num_hidden_layers: 24}'"
     monkeypatch.setattr(launch, "load_weights", None)
     free(15)
-    with pytest.raises(
-        UserError, match="the GPU has 15.0 free. It would fit with --lora-rank 16 .* --shard on 8"
-    ) as error:
+    advice = "the GPU has 15.0 free. It would fit with --lora-rank 16 .* --shard on 2"
+    with pytest.raises(UserError, match=advice) as error:
         fit(*flags)
     lora, shard = re.findall(r"\((\S+) GiB\)", str(error.value))
     fit(*flags, "--dry-run --lora-rank 16 --recompute")
-    monkeypatch.setenv("WORLD_SIZE", "8")
-    fit(*flags, "--dry-run --shard --recompute")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    fit(*flags, "--dry-run --shard")
     said = [float(size) for size in re.findall(r"it needs up to (\S+) GiB", capsys.readouterr().out)]
     assert said == pytest.approx([float(lora), float(shard)], abs=0.11) and max(said) < 15

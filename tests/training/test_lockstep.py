@@ -18,6 +18,7 @@ from nanorl import forward, sharding, train
 from nanorl.compute import Compiler
 from nanorl.io.processes import process_group
 from nanorl.packing import with_extra
+from nanorl.run import policy
 from nanorl.runtime import setup
 
 LAST = os.environ["RANK"] == "1"
@@ -46,7 +47,8 @@ def compiler(when):
 def prepare_with(more):
     def prepare(run, params, examples, step):
         updates, _ = train.prepare_dpo(run, params, examples, step)
-        return more(updates, lambda batch: {"x": train.infer(run, train.data_logprobs, run.reference, batch)}), {}
+        models = run.reference, policy(run, params)
+        return more(updates, lambda b, own=0: {"x": train.infer(run, train.data_logprobs, models[own], b)}), {}
     return patch.dict(train.ALGORITHMS, dpo=replace(train.ALGORITHMS["dpo"], prepare=prepare))
 
 no_grad = lambda: not torch.is_grad_enabled()
@@ -59,6 +61,7 @@ faults = {
     "compiler-in-gradient": compiler(torch.is_grad_enabled),
     "outside": prepare_with(lambda updates, read: [read(batch) for batch in updates[0]] and updates),
     "unequal": prepare_with(lambda updates, read: with_extra(updates, lambda b: read(b) if LAST else {})),
+    "other-model": prepare_with(lambda updates, read: with_extra(updates, lambda b: read(b, own=LAST))),
     "memory-in-gather": patch.object(sharding, "gather_and_cast", failing(sharding.gather_and_cast, 5)),
 }
 setup.Compiler = lambda on, required: Compiler(on)  # as --compile auto on a GPU
@@ -90,8 +93,9 @@ def test_when_one_ranks_memory_or_compiler_fails_in_mid_pass_all_start_over(fres
     "fault, cause",
     [
         ("outside", "a model was run where the ranks are not kept in step. Under --shard, run models only inside"),
-        ("unequal", "a rank is at the embedding, and another at the end of a pass"),
-        ("memory-in-gather", "error: out of memory for layer 0: use more ranks"),
+        ("unequal", "a rank is at the end of a pass, and another at the reference"),
+        ("other-model", "a rank is at the policy, and another at the reference"),
+        ("memory-in-gather", "out of memory for layer 0: use more ranks"),
     ],
 )
 def test_what_cannot_be_kept_in_step_ends_the_run_with_its_cause(fault, cause, fresh):

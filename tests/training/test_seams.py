@@ -78,7 +78,8 @@ def test_self_distillation_has_the_reverse_kl_to_a_moving_average_that_read_the_
     (batches,), logged, _ = prepared(run, state, state.algorithm)
 
     tokenizer, kls, kinds = transformers.AutoTokenizer.from_pretrained(folder), [], set()
-    sampled = {(tokenizer.decode(s.prompt), tuple(s.answer)) for b in batches for group in b.contents for s in group}
+    samples = [sample for batch in batches for group in batch.groups.values() for sample in group]
+    sampled = {(tokenizer.decode(sample.prompt), tuple(sample.answer)) for sample in samples}
     for record in logged["samples"]:
         (other,) = (r for r in logged["samples"] if r["group"] == record["group"] and r is not record)
         kinds.add(kind := "solved" if other["correct"] else "feedback" if "feedback" in record else None)
@@ -106,7 +107,7 @@ def test_other_prompts_may_be_missing_shared_or_too_long(fresh):
     places = after_other_prompts(run, lambda other: other.positions[other.index], batch)
     assert [part.tolist() for part in by_sample(places, batch)] == [
         list(range(start, start + len(sample.answer)))
-        for group in batch.contents
+        for group in batch.groups.values()
         for sample in group
         for start in [len(sample.other_prompt or [1, 2, 3]) - 1]
     ]
@@ -132,7 +133,7 @@ def test_gdpo_normalises_each_reward_in_its_group_and_the_sum_in_the_batch(fresh
             ]
             sums[-1] += dict(vowels=1, even=0, big=0.5, some=-2)[name] * (value - fmean(group)) / (pstdev(group) + 1e-4)
     assert 0 < sum("some" in record["rewards"] for record in logged["samples"]) < 16
-    groups = {number: group for batch in batches for number, group in zip(batch.groups, batch.contents)}
+    groups = {number: group for batch in batches for number, group in batch.groups.items()}
     ours = sorted(sample.extra["advantage"] for group in groups.values() for sample in group)
     assert ours == approx(sorted((value - fmean(sums)) / (pstdev(sums) + 1e-4) for value in sums), abs=1e-4)
 
