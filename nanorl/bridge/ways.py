@@ -223,6 +223,7 @@ def choose_way_(bridge: Bridge, weights: Params) -> str:
     library().AttentionMaskInterface.register("nanorl", as_mask)
     model, config = Model(Arch((), network=bridge), for_checking(bridge, weights)), bridge.decoder.config
     own, cause = config._attn_implementation, ""
+    experts = any("expert" in name for name in weights)  # on some GPUs they read values on the host
     own_head = partial(torch.nn.Linear.forward, bridge.module.get_output_embeddings())
 
     def own_logits(ids: Tensor) -> Tensor:
@@ -242,7 +243,7 @@ def choose_way_(bridge: Bridge, weights: Params) -> str:
             with torch.no_grad():
                 bridge.step, bridge.kv_shapes = packed_step, [] if bridge.decode else cache_shapes(model)
                 compare(model, own_logits)
-                bridge.static = not bridge.decode and is_static(bridge, model.params)
+                bridge.static = not bridge.decode and not experts and is_static(bridge, model.params)
             one_each = len(bridge.kv_shapes) == len(bridge.blocks) - 1  # attention, in each block
             bridge.traceable = bridge.static and one_each and bridge.module._can_compile_fullgraph
             return f"{way}, since {cause}" if cause else way
@@ -289,14 +290,14 @@ def cache_shapes(model: Model) -> list[tuple[int, int]]:
 def is_static(bridge: Bridge, weights: Params) -> bool:
     """Fake tensors have no values, so code that reads one fails on them. Dynamic RoPE is such code.
 
-    transformers skips its optional reads for them, as it does in a capture. Experts may read values only on some GPUs.
+    transformers skips its optional reads for them, as it does in a capture.
     """
     with suppress(Exception):
         twin = deepcopy(replace(bridge, others={}))  # a module may keep tensors that it has made
         with FakeTensorMode(allow_non_fake_inputs=True):
             ids, attentions = torch.arange(3), repeat(lambda q, *_: q.flatten(1))
             packed_step(Model(Arch((), network=twin), weights), FP32, ids, ids, attentions)
-        return not any("expert" in name for name in weights)
+        return True
     return False
 
 

@@ -9,6 +9,7 @@ import io
 import multiprocessing
 import os
 import resource
+import signal
 import sys
 import tempfile
 import warnings
@@ -22,7 +23,7 @@ import peft
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import fit, job, nudge_
+from helpers import fit, free_port, job, metrics, nudge_, weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from nanorl.bridge.module import _after_attention, _before_attention, to_theirs
@@ -152,6 +153,29 @@ def compiled_error(model, compute, batch):
     return (gradients[1] - gradients[0]).norm() / gradients[0].norm()
 
 
+def sharded_error(*flags):
+    """Two forked ranks against one, in the loss, the gradient's norm and the exported weights."""
+    port, ranks = free_port(), []
+    for rank in "01":
+        if pid := os.fork():
+            ranks.append(pid)
+            continue
+        try:
+            os.environ |= dict(RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            signal.alarm(120)
+            fit(*flags, "--shard --out split")
+        except Exception as error:
+            Path("failure").write_text(repr(error))
+        finally:
+            os._exit(0)
+    assert not any([os.waitpid(pid, 0)[1] for pid in ranks]), "a rank crashed or hung"
+    assert not Path("failure").exists(), Path("failure").read_text()
+    lines = zip(metrics("split"), fit(*flags, "--out one"), strict=True)
+    found = [abs(ours[name] / theirs[name] - 1) for ours, theirs in lines for name in ("loss", "grad_norm")]
+    split, one = weights("split"), weights("one")
+    return max(*found, *((split[name].float() - one[name].float()).abs().max() for name in one))
+
+
 def errors(auto, theirs):
     """How far each thing is from transformers', relative to its size."""
     source = open_model("model", impl="transformers")
@@ -185,6 +209,7 @@ def errors(auto, theirs):
         out = forward(half, replace(compute, dtype=torch.bfloat16), batch)
         yield "bf16", (logits_of(out["hidden"], out["head"])[0, :-1] - expected).std() / expected.std() / 300
     flags = "--model-impl transformers --steps 1 --lr 1e-2 --cache-dir cache"
+    yield "sharded", sharded_error(job("sft", "model"), flags, "--steps 2 --lr 1e-6 --balance 0 --micro-tokens 100")
     fit(job("sft", "model"), flags, "--lora-rank 2")
     (batch,) = pack([[as_sample(PROMPTS[0], [0])]], compute.layout)
 

@@ -38,7 +38,7 @@ def assert_same_numbers(lines, tensors, expected_lines, expected_tensors):
 
 
 def assert_resumed(said):
-    assert "Resuming out after step 2" in said and not re.search("changes|changed|anew", said)
+    assert "Resuming out after step 2" in said and not re.search("(?<!--shard )changes|changed|anew", said)
     assert_same_numbers(metrics(), weights("out"), metrics("expected"), weights("expected"))
 
 
@@ -65,6 +65,17 @@ def test_a_stored_checkpoint_resumes_to_its_releases_numbers(stored, algorithms,
 def test_a_stored_sharded_checkpoint_resumes_on_two_ranks():
     copy_here("d6bea02/sharded")
     assert_resumed(launch(RESUME, ranks=2, script=ROOT / "docs/examples/moving_reference.py"))
+
+
+@pytest.mark.slow
+def test_each_stored_checkpoint_resumes_sharded_on_three_ranks():
+    for stored in STORED:
+        copy_here(stored)
+        script = ROOT / (f"docs/examples/{STORED[stored]}.py" if STORED[stored] else "train.py")
+        assert_resumed(said := launch(RESUME, "--shard", ranks=3, script=script))
+        assert ", sharded" in said
+        for folder in ("out", "expected"):
+            shutil.rmtree(folder)
 
 
 @pytest.mark.parametrize("flag", ["--eval-share 0.3 --eval-data", "--data-weights 1"])

@@ -2,14 +2,31 @@
 
 import os
 import random
-import socket
+import re
+import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import job, launch_all, metrics, reward_that, same_weights, start, untimed, wait_until
+from helpers import (
+    PATHS,
+    ROOT,
+    assert_same_run,
+    fit,
+    free_port,
+    job,
+    launch_all,
+    metrics,
+    reward_that,
+    same_weights,
+    start,
+    untimed,
+    wait_until,
+    words,
+)
 
 STATIC, ELASTIC = (
     "--master-addr 127.0.0.1 --master-port {port} --node-rank {i}",
@@ -19,9 +36,7 @@ STATIC, ELASTIC = (
 
 @contextmanager
 def two_agents(flags, rendezvous):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     launchers = [f"--nnodes 2 --max-restarts 999 {rendezvous.format(port=port, i=i)}" for i in (0, 1)]
     agents = [
         start(flags, f"--out out --cache-dir cache{i}", ranks=1, launcher=launchers[i], log=f"{i}.txt") for i in (0, 1)
@@ -83,3 +98,27 @@ def test_rank_1_is_killed_while_rank_0_is_busy(fresh):
         wait_until(lambda: Path("busy").exists() and Path("busy").read_text())
         kill_worker(next(agent for agent in agents if agent.pid != int(Path("busy").read_text())))
     assert [line["step"] for line in metrics()] == [1, 2, 3] and "Resuming out after step 2" in logs()
+
+
+SLURM = {
+    "scontrol": "echo 127.0.0.1; echo another",
+    "srun": 'echo "$@" > command.txt; "$@" & "$@" && wait $!',
+    "torchrun": f'exec "{sys.executable}" -m torch.distributed.run "$@"',
+}
+
+
+@pytest.mark.slow
+def test_the_slurm_script_runs_the_docs_command_on_two_machines_of_two_ranks(fresh):
+    Path("train.py").symlink_to(ROOT / "train.py")
+    for name, text in SLURM.items():
+        Path(name).write_text(f"#!/bin/sh\n{text}\n")
+        Path(name).chmod(0o755)
+    env = dict(SLURM_JOB_NUM_NODES="2", SLURM_GPUS_ON_NODE="2", SLURM_JOB_ID="7", PORT=str(free_port()))
+    env = os.environ | PATHS | env | {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
+    command = ["bash", ROOT / "docs/examples/slurm.sh", *words(job("sft", fresh))]
+    assert "on 4 x cpu, float32, sharded" in subprocess.check_output(command, env=env, text=True, timeout=200)
+    fit(job("sft", fresh))
+    assert_same_run("runs/7", "out")
+    documented = re.search(r"(?s)torchrun --nnodes.*?--out", (ROOT / "docs/scaling.md").read_text())[0]
+    flags = re.findall(r"--[\w-]+", documented)
+    assert re.findall(r"--[\w-]+", Path("command.txt").read_text())[: len(flags)] == flags

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -223,6 +224,12 @@ def launch_all(runs, ranks=2):
     """Each of `runs` is one run's flags, which may follow the name of its kind. Returns the output."""
     Path("runs.json").write_text(json.dumps([words(flags) for flags in runs]))
     return launch("runs.json", ranks=ranks, script=ROOT / "tests/support/many_runs.py")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds=120):

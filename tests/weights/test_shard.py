@@ -154,3 +154,10 @@ def test_a_part_that_a_killed_rank_never_wrote_makes_no_checkpoint(fresh):
     job("grpo", fresh)
     launch_all([f"{flags} --out {out}" for out in ("out", "whole")])
     assert same_weights("out", "whole") and sorted(os.listdir("out/checkpoints")) == ["step-000002", "step-000004"]
+
+
+@pytest.mark.slow
+def test_compiled_blocks_take_gathered_weights(fresh):
+    fit(flags := f"{job('sft', fresh, 9)} --steps 3", "--out one")
+    assert "compiled, sharded" in launch(flags, "--shard --compile on --out split", ranks=2)
+    assert_same_run("split", "one")

@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
 from families import GRANITE_4
 from helpers import hf_model, words
 
@@ -61,3 +62,13 @@ def test_a_model_of_transformers_is_compiled_and_decodes_in_graphs():
 def test_a_job_that_cannot_fit_is_refused():
     said, steps = on("4090", "--model 7.6B", code=1)
     assert "It would fit with --lora-rank 16" in said and not steps
+
+
+def test_a_rank_of_eight_holds_its_share_and_sends_each_weight_twice_and_each_gradient_once():
+    """Without --shard, this model's state alone takes 25.9 GiB. The embedding, which is tied, is gathered only once."""
+    said, steps = on("t4", "--model 1.5B --ranks 8 --shard --batch-size 8 --dtype bf16 --compile off")
+    count, embedding = int(re.search(r"Training (\S+) parameters", said)[1].replace(",", "")), 151936 * 1536
+    sent = 7 / 8 * (2 * count + 2 * (count - embedding) + 4 * count) / 1e6
+    assert [int(n) for n in re.findall(r"(\d+) MB sent", said)] == pytest.approx([sent] * 3, rel=1e-3)
+    peak, estimate = map(float, re.search(r"peak (\S+) GiB, estimate (\S+) GiB", said).groups())
+    assert 16 * count / 8 / 2**30 < peak <= estimate < 8
