@@ -48,8 +48,8 @@ def with_chat_flags(source: ModelSpec, cfg: Config) -> ModelSpec:
 def open_models(cfg: Config, algo: Algorithm, origins: Origins) -> tuple[ModelSpec, ModelSpec | None]:
     """The policy and the teacher, without their weights."""
     source = with_chat_flags(starting_model(vars(cfg), origins), cfg)
-    if cfg.lora_rank and untrained_markers(source):  # peft stops a reply only at the base's own end token
-        source = replace(source, tokenizer=replace(source.tokenizer, trailer=end_ids(source.text_config)[0]))
+    if cfg.lora_rank and untrained_markers(source) and (end := end_ids(source.text_config)[0]) < source.tokenizer.size:
+        source = replace(source, tokenizer=replace(source.tokenizer, trailer=end))  # peft stops a reply only there
     teacher = open_model(cfg.teacher, origins, cfg.model_impl) if cfg.teacher else None
     require(algo.classifier or not is_classifier(source.config), f"{cfg.model} is not a language model")
     if teacher:

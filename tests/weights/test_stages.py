@@ -138,6 +138,13 @@ def test_the_tokens_that_a_chat_model_knows_do_not_train():
     assert setup(flags, "--lora-rank 2")[0].token_ids == ()
 
 
+def test_an_end_token_that_the_tokenizer_lacks_is_not_trained():
+    hf_model("model", "llama", vocab_size=272, eos_token_id=270)
+    write_rows("a.jsonl", [{"prompt": "Is it?", "completion": "Yes"}])
+    lora, full = (fit(f"--model model --data a.jsonl --lora-rank {rank} --out out{rank}") for rank in (2, 0))
+    assert lora[0]["loss"] == pytest.approx(full[0]["loss"])
+
+
 def test_an_adapter_on_a_base_model_stops_in_peft():
     hf_model("model", "llama", eos_token_id=0, tie_word_embeddings=False)
     write_rows("a.jsonl", [{"prompt": "Is it?", "completion": "Yes"}])
