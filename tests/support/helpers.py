@@ -222,8 +222,9 @@ def launch(*parts, code=0, timeout=240, **options):
 
 def launch_all(runs, ranks=2):
     """Each of `runs` is one run's flags, which may follow the name of its kind. Returns the output."""
-    Path("runs.json").write_text(json.dumps([words(flags) for flags in runs]))
-    return launch("runs.json", ranks=ranks, script=ROOT / "tests/support/many_runs.py")
+    runs = [words(flags) for flags in runs]
+    Path("runs.json").write_text(json.dumps(runs))
+    return launch("runs.json", ranks=ranks, script=ROOT / "tests/support/many_runs.py", timeout=240 + 20 * len(runs))
 
 
 def free_port():
