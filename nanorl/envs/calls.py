@@ -10,6 +10,8 @@ from functools import cache
 from threading import Event, Thread, current_thread
 from typing import Any, NamedTuple
 
+from torch.utils._pytree import tree_map
+
 from nanorl.errors import UserError
 from nanorl.io.terminal import users_code, waiting_for
 
@@ -63,12 +65,14 @@ def is_async(function: Callable) -> bool:
 
 
 def result_of(call: Call) -> Any:
+    """Its dicts and lists are copied at once, since the user's code may fill the same ones again at its next call."""
+
     async def awaited(result: Awaitable) -> Any:
         with users_code(call.about):
-            return await result
+            return tree_map(lambda leaf: leaf, await result)
 
     with users_code(call.about):
-        result = call.function(*call.args)
+        result = tree_map(lambda leaf: leaf, call.function(*call.args))
     if inspect.isawaitable(result):
         return asyncio.run_coroutine_threadsafe(awaited(result), event_loop()).result()
     return result

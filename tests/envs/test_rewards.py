@@ -17,6 +17,7 @@ from pytest import approx
 from nanorl import train
 from nanorl.compute import Compute
 from nanorl.config import Config
+from nanorl.envs.episodes import take_turns
 from nanorl.envs.graders import task_reward
 from nanorl.envs.rewards import call_each, load_rewards, score, style_parts, style_reward
 from nanorl.errors import UserError
@@ -104,6 +105,33 @@ def test_the_order_in_which_calls_finish_changes_nothing(fresh):
     train.fit(**flags, reward=sleeper("async", lambda: random.random() / 200)[0], out="many")
     assert all(same_weights("plainNone", out) for out in ("asyncNone", "plain5", "many"))
     assert untimed("plainNone") == untimed("plain5")
+
+
+@pytest.mark.parametrize("kind", ["plain", "async"])
+def test_a_reward_may_fill_the_same_dict_at_each_call(kind):
+    result = {}
+
+    def plain(completion, row):
+        result["reward"] = len(completion)
+        return result
+
+    async def coroutine(completion, row):
+        return plain(completion, row)
+
+    reward = {"plain": plain, "async": coroutine}[kind]
+    assert call_each(reward, ["x" * n for n in range(64)], [{}] * 64) == [{"reward": n} for n in range(64)]
+
+
+def test_environments_may_share_the_lists_and_dicts_that_they_return():
+    class Echo:
+        messages, details = [{"role": "user"}], {}
+
+        def step(self, reply):
+            self.messages[0]["content"], self.details["length"] = reply, len(reply)
+            return self.messages, 0, False, self.details
+
+    outcomes = take_turns([(Echo(), reply, {}) for reply in ("a", "bb")], None)
+    assert [(o.messages[0]["content"], o.numbers["length"]) for o in outcomes] == [("a", 1), ("bb", 2)]
 
 
 def test_async_rewards_keep_one_loop_even_where_a_notebooks_is_running():
