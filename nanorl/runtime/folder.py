@@ -1,4 +1,4 @@
-"""The run's folder: claiming it, saving checkpoints, going on from the newest intact one, and exporting the model."""
+"""The run's folder: claiming it, saving checkpoints, and going on from the newest intact one."""
 
 import os
 import re

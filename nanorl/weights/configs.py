@@ -27,10 +27,6 @@ def is_classifier(config: dict) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
 
 
-def refuse_quantized(config: dict) -> None:
-    require(not config.get("quantization_config"), "quantized weights (quantization_config) are not supported")
-
-
 def rope_settings(config: dict) -> dict:
     """They may be at the top, or under the name that transformers 4 or 5 gives them."""
     return config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
@@ -48,7 +44,6 @@ def read_arch(config: dict) -> Arch:
     }
     for setting, sliding in windows.items():
         require(not sliding, f"sliding windows ({setting}) are not supported")
-    refuse_quantized(config)
     require(config.get("hidden_act", "silu") == "silu", f"hidden_act {config.get('hidden_act')!r} is not supported")
     heads, width = config["num_attention_heads"], head_width(config)
     require(heads % (config.get("num_key_value_heads") or heads) == 0, "num_key_value_heads must divide the heads")
@@ -128,7 +123,7 @@ SIZES = "vocab_size hidden_size max_position_embeddings pad_token_id router_aux_
 
 def choose_arch(config: dict, impl: str) -> Arch:
     """As --model-impl says. Under auto, transformers gets all that model.py refuses."""
-    refuse_quantized(config)
+    require(not config.get("quantization_config"), "quantized weights (quantization_config) are not supported")
     if impl != "transformers":
         try:
             arch = read_arch(config)

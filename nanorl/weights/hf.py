@@ -28,7 +28,6 @@ from nanorl.optim import split_critic
 from nanorl.sharding import placed
 from nanorl.text.tokenizer import FILES, Tokenizer, read_tokenizer, train_tokenizer, with_template, write_tokenizer
 from nanorl.weights import adapters, configs
-from nanorl.weights.adapters import merge
 from nanorl.weights.checkpoints import checkpoints, file_name, is_checkpoint, read_description, read_params, step_of
 from nanorl.weights.lazy import lazily
 
@@ -210,7 +209,7 @@ def checkpoint_weights(folder: Path, base: ModelSpec) -> Params:
 
     def merged(name: str) -> Tensor:
         its = {key: tensor for key, tensor in params.items() if key.startswith(name.removesuffix("weight"))}
-        return merge({name: (start | its)[name].float()} | its, tuple(saved["token_ids"]))[name]
+        return adapters.merge({name: (start | its)[name].float()} | its, tuple(saved["token_ids"]))[name]
 
     return {name: lazily(merged, name) for name in [*start, *params.keys() & {"score.weight"}]}
 
