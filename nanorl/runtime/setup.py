@@ -67,15 +67,15 @@ def choose_compute(cfg: Hardware, longest: int = 0, spare: int = 0, most: int | 
     return Compute(layout, dtype, compiler, cfg.recompute or cfg.shard and world_size() > 1, cfg.decode_rows)
 
 
-def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system at once, and each step on the CPU would pay to fault them in again.
+def tune_malloc() -> None:
+    """Have glibc keep the memory that tensors free, or each step on the CPU would pay to fault it in again.
 
-    Not under --shard, where the gaps that gathered layers leave would take a quarter of the memory.
+    Under --shard it returns every large block instead, since the gaps that gathered layers leave would add up.
     """
-    if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available() and not is_sharded():
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(trim_threshold, -1)
-        mallopt(mmap_max, 0)
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4  # mallopt's options
+    if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available():
+        for option, value in [(mmap_threshold, 2**17)] if is_sharded() else [(trim_threshold, -1), (mmap_max, 0)]:
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def plan(cfg: Config, algo: Algorithm, functions: dict | None) -> tuple[Run, Folder]:
@@ -232,7 +232,7 @@ def load_weights(run: Run, folder: Folder) -> tuple[Run, State]:
     if run.algo.init:
         with torch.no_grad(), blame("the state from `init`"):  # it is copied, since it may be the very weights
             state.algorithm = copy_of(by_rows(run.algo.init(run, state.working or masters)))
-    keep_freed_memory()
+    tune_malloc()
     count, dtype = sum(t.numel() for t in state.params.values()), str(run.compute.dtype).removeprefix("torch.")
     where = f"{world_size()} x {device.type}, {dtype}" + ", compiled" * run.compute.compiler.on
     where += ", sharded" * split

@@ -23,7 +23,7 @@ from workloads import build
 from nanorl.compute import project
 from nanorl.experience import sample_episodes
 from nanorl.runtime.flags import configure
-from nanorl.runtime.setup import keep_freed_memory, load_weights, plan
+from nanorl.runtime.setup import load_weights, plan, tune_malloc
 from nanorl.step import take
 from nanorl.train import ALGORITHMS
 from nanorl.weights.configs import count_experts, shapes_of
@@ -53,7 +53,7 @@ USUAL = (
 
 def ceiling():
     """Operations a second of a large matrix product, at its best."""
-    keep_freed_memory()
+    tune_malloc()
     size, times = 8192 if CUDA else 2048, []
     x = torch.randn(size, size, device="cuda" if CUDA else "cpu", dtype=torch.bfloat16 if CUDA else torch.float32)
     for _ in range(20):

@@ -94,11 +94,11 @@ def nanorl_side(job):
     if job.stop_every:
         run = replace(run, sampler=replace(run.sampler, stops=tuple(range(0, run.sampler.vocab, job.stop_every))))
     if job.kind == "decode":
-        from nanorl.runtime.setup import keep_freed_memory
+        from nanorl.runtime.setup import tune_malloc
         from nanorl.weights.hf import frozen, read_weights
 
         params = frozen(read_weights(folder.source), run.compute)
-        keep_freed_memory()
+        tune_malloc()
         prompts = [samples[0].ids for samples, _ in run.data]
         for _ in range(job.steps):
             uniform = torch.rand(len(prompts), job.group, job.new)
