@@ -79,14 +79,21 @@ def given_flags(kind: Any, args: list[str], positional: str = "", inherited: Con
     return given
 
 
+def with_automatic(group: type, cfg: Config) -> type:
+    """A group of flags, whose help gives no number for a default that will follow the model or the GPU."""
+    hint, names = tyro.conf.arg(help_behavior_hint="(default: automatic)"), set(DERIVED) & set(cfg.automatic)
+    marked = [(f.name, Annotated[f.type, hint], f.default) for f in fields(group) if f.name in names]
+    return make_dataclass("Group", marked, bases=(group,), namespace={"__doc__": group.__doc__}, frozen=True)
+
+
 def configure(args: list[str], algorithms: dict[str, Algorithm]) -> Config:
     """The settings of train.py's command. Its help shows each group of flags with the chosen algorithm's defaults."""
     own = own_flags(algorithms)
     cfg = resolve(words_by_flag([arg for arg in args if arg not in HELP], TYPES | flag_types(own)), algorithms)
     if set(args) & HELP:
         fork = make_dataclass("Fork", flag_types(own).items(), namespace={"__doc__": "Flags that algorithms add."})
-        groups, values = GROUPS | ({"fork": fork} if own else {}), own | without_secrets(vars(cfg))
-        values |= {name: None for name in DERIVED if name in cfg.automatic}
+        groups = {name: with_automatic(group, cfg) for name, group in GROUPS.items()} | ({"fork": fork} if own else {})
+        values = own | without_secrets(vars(cfg))
         kind = make_dataclass("Flags", groups.items())
         default = kind(*(group(**{f.name: values[f.name] for f in fields(group)}) for group in groups.values()))
         show_help(kind, default=default, description="Train a language model.")

@@ -184,3 +184,12 @@ def test_help_gives_the_reply_length_on_your_own_data(capsys):
     with pytest.raises(SystemExit):
         command("--algo grpo --help")
     assert "By default 1024, or 4096" in " ".join(capsys.readouterr().out.replace("│", " ").split())
+
+
+@pytest.mark.filterwarnings("error")
+def test_help_marks_automatic_defaults_and_gives_no_warning(capsys):
+    for flags, default in [("", "automatic"), ("--warmup 7", "7")]:
+        with pytest.raises(SystemExit):
+            command(flags, "--help")
+        said = " ".join(capsys.readouterr().out.replace("│", " ").split())
+        assert f"3% of them. (default: {default})" in said and "--warmup INT" in said
