@@ -16,8 +16,8 @@ from pathlib import Path
 from types import GenericAlias, NoneType, UnionType
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
-import tyro
 import yaml
+from tyro import cli, conf
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 from nanorl.config import Config
@@ -64,14 +64,14 @@ def show_help(kind: Any, **options: Any) -> None:
     """Print the help that tyro makes of a dataclass's docstrings, and exit. A dict is one word of YAML."""
     word: Any = PrimitiveConstructorSpec(1, "YAML", str, lambda _: True, lambda value: [str(value)])
     (registry := ConstructorRegistry()).primitive_rule(lambda info: word if info.type is dict else None)
-    tyro.cli(kind, args=["--help"], config=(tyro.conf.OmitArgPrefixes,), registry=registry, **options)
+    cli(kind, args=["--help"], config=(conf.OmitArgPrefixes,), registry=registry, **options)
 
 
 def given_flags(kind: Any, args: list[str], positional: str = "", inherited: Container[str] = ()) -> dict:
     """The values that `args` give to a dataclass's own fields, and to those that are `inherited`."""
     types = {n: hint for n, hint in get_type_hints(kind).items() if n in kind.__annotations__ or n in inherited}
     if set(args) & HELP:
-        hidden = [(f.name, Annotated[Any, tyro.conf.Suppress], f.default) for f in fields(kind) if f.name not in types]
+        hidden = [(f.name, Annotated[f.type, conf.Suppress], f.default) for f in fields(kind) if f.name not in types]
         show_help(make_dataclass("Flags", hidden, bases=(kind,), frozen=True, kw_only=True), description=kind.__doc__)
     given = with_types(words_by_flag(args, types, positional), types)
     missing = [name for name in types if name not in given and not hasattr(kind, name)]
@@ -81,7 +81,7 @@ def given_flags(kind: Any, args: list[str], positional: str = "", inherited: Con
 
 def with_automatic(group: type, cfg: Config) -> type:
     """A group of flags, whose help gives no number for a default that will follow the model or the GPU."""
-    hint, names = tyro.conf.arg(help_behavior_hint="(default: automatic)"), set(DERIVED) & set(cfg.automatic)
+    hint, names = conf.arg(help_behavior_hint="(default: automatic)"), set(DERIVED) & set(cfg.automatic)
     marked = [(f.name, Annotated[f.type, hint], f.default) for f in fields(group) if f.name in names]
     return make_dataclass("Group", marked, bases=(group,), namespace={"__doc__": group.__doc__}, frozen=True)
 

@@ -189,7 +189,8 @@ def test_a_word_out_of_place_is_named(flags, message):
 @pytest.mark.parametrize(
     "command, shown", [(generate, "--max-turns"), (show, "--eval"), (plot, "--curves"), (bpe, "--out")]
 )
-def test_each_command_has_help_and_takes_no_flag_of_training(command, shown, capsys):
+def test_each_command_has_help_and_takes_no_flag_of_training(command, shown, capsys, monkeypatch):
+    monkeypatch.setattr("random.random", lambda: 0)  # under pytest, tyro checks a random tenth of its cache's hits
     with pytest.raises(SystemExit):
         command.main(["--help"])
     assert shown in (text := capsys.readouterr().out) and "--lr" not in text
