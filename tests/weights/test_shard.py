@@ -40,7 +40,7 @@ def assert_alike(name, atol=5e-5):
     assert_close(weights(f"shard/{name}"), weights(f"no-shard/{name}"), atol=atol, rtol=0)
 
 
-EVERY_KIND = os.environ.get("NANORL_EVERY_KIND")  # runs them all on each number of ranks, for about half an hour
+EVERY_KIND = os.environ.get("NANORL_EVERY_KIND")  # runs them all on each number of ranks, for about 15 minutes
 SOME_KINDS = {
     2: "sft reward distill-on-policy dapo replay self_distillation lora-state idle-groups episodes-ppo lfm2".split(),
     3: ["distill", "kto", "moving_reference"],
