@@ -6,7 +6,7 @@ import json
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from threading import Event, Thread, current_thread
 from typing import Any, NamedTuple
 
@@ -64,28 +64,28 @@ def is_async(function: Callable) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def result_of(call: Call) -> Any:
-    """Its dicts and lists are copied at once, since the user's code may fill the same ones again at its next call."""
+def result_of(call: Call, keep: Callable) -> Any:
+    """`keep` of the call's result, taken as soon as that comes."""
 
     async def awaited(result: Awaitable) -> Any:
         with users_code(call.about):
-            return tree_map(lambda leaf: leaf, await result)
+            return keep(await result)
 
     with users_code(call.about):
-        result = tree_map(lambda leaf: leaf, call.function(*call.args))
+        result = keep(call.function(*call.args))
     if inspect.isawaitable(result):
         return asyncio.run_coroutine_threadsafe(awaited(result), event_loop()).result()
     return result
 
 
-def try_all(calls: list[Call], workers: int | None, give_up: bool = True) -> list:
+def try_all(calls: list[Call], workers: int | None, give_up: bool = True, keep: Callable = lambda x: x) -> list:
     """Each call's result or its error. With `give_up`, calls that have not begun by the first error give None."""
     workers = workers or (ASYNC_WORKERS if any(is_async(call.function) for call in calls) else 1)
     failed, finished = Event(), set[int]()
 
     def attempt(call: Call) -> Any:
         try:
-            return None if give_up and failed.is_set() else result_of(call)
+            return None if give_up and failed.is_set() else result_of(call, keep)
         except UserError as error:
             failed.set()
             return error
@@ -125,4 +125,5 @@ def without_errors(results: list) -> list:
 
 
 def call_all(calls: list[Call], workers: int | None) -> list:
-    return without_errors(try_all(calls, workers))
+    """Each result's dicts and lists are copied, since the user's code may fill the same ones again at its next call."""
+    return without_errors(try_all(calls, workers, keep=partial(tree_map, lambda leaf: leaf)))

@@ -7,6 +7,7 @@ import threading
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import peft
 import pytest
@@ -17,7 +18,7 @@ from pytest import approx
 from nanorl import train
 from nanorl.compute import Compute
 from nanorl.config import Config
-from nanorl.envs.episodes import take_turns
+from nanorl.envs.episodes import environments, take_turns
 from nanorl.envs.graders import task_reward
 from nanorl.envs.rewards import call_each, load_rewards, score, style_parts, style_reward
 from nanorl.errors import UserError
@@ -132,6 +133,20 @@ def test_environments_may_share_the_lists_and_dicts_that_they_return():
 
     outcomes = take_turns([(Echo(), reply, {}) for reply in ("a", "bb")], None)
     assert [(o.messages[0]["content"], o.numbers["length"]) for o in outcomes] == [("a", 1), ("bb", 2)]
+
+
+def test_an_environment_itself_is_never_copied():
+    class Logging(NamedTuple):
+        log: list
+
+        def step(self, reply):
+            self.log.append(reply)
+            return [], 0, True
+
+    log = []
+    with environments(lambda row: Logging(log), [{}], None) as (env,):
+        take_turns([(env, "a", {})], None)
+    assert log == ["a"]
 
 
 def test_async_rewards_keep_one_loop_even_where_a_notebooks_is_running():
